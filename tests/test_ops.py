@@ -54,7 +54,7 @@ def test_recompute_stops_before_a_layers_last_product():
     linear, (gate, up) = adapted(), torch.randn(2, 9, 24, requires_grad=True)
 
     def last(gate, up):
-        return project_gated(gate, up, elementwise.swiglu, linear.operands(), Kernels().matmul)
+        return project_gated(gate, up, elementwise.swiglu, linear.operands(), Kernels())
 
     flops = []
     for output in (last(gate, up), checkpoint(last, gate, up, use_reentrant=False)):

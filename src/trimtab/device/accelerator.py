@@ -66,20 +66,6 @@ class Accelerator(Device):
         return self._runtime.max_memory_allocated(self.torch_device.index)
 
 
-class Rotation(torch.autograd.Function):
-    """Differentiates `turn(x, cos, sin)` as the opposite turn, so that x is not kept."""
-
-    @staticmethod
-    def forward(ctx: Any, turn: Callable[..., Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.turn, ctx.tables = turn, (cos, sin)
-        return turn(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None, None]:
-        cos, sin = ctx.tables
-        return None, ctx.turn(grad, cos, -sin), None, None
-
-
 def allocator_is_configured(variable: str) -> bool:
     return bool(os.environ.get(variable) or os.environ.get("PYTORCH_ALLOC_CONF"))
 

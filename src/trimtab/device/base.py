@@ -37,6 +37,9 @@ class SpanLayout(Protocol):
     @property
     def key_offsets(self) -> Tensor: ...
 
+    @property
+    def key_rows(self) -> Tensor | None: ...
+
     def gathered(self, keys: Tensor) -> Tensor: ...
 
 
@@ -56,6 +59,10 @@ class Device(ABC):
         it does not cover, and the portable op then takes that call.
         """
         return {}
+
+    def missing_kernels(self) -> list[str]:
+        """Warnings about kernels that `kernels` would offer on a better equipped machine."""
+        return []
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy a host tensor to the device, without making the host wait."""

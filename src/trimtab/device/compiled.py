@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trimtab.device.accelerator import Rotation
-
-Kernel = Callable[..., Tensor]
+from trimtab.device.differentiable import Kernel, RmsNorm, Rotation, SwiGlu
 
 # Dtypes, strides and a single key head each need a graph. Past the limit, new cases run unfused.
 _RECOMPILE_LIMIT = 32
@@ -23,7 +21,7 @@ def load_rms_norm(backend: str = "inductor") -> Kernel:
     forward, backward = _compile(_norm, backend), _compile(_norm_backward, backend)
 
     def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return NotImplemented if len(x) < 2 else _RmsNorm.apply(forward, backward, x, weight, eps)
+        return NotImplemented if len(x) < 2 else RmsNorm.apply(forward, backward, x, weight, eps)
 
     return rms_norm
 
@@ -41,7 +39,7 @@ def load_swiglu(backend: str = "inductor") -> Kernel:
     forward, backward = _compile(_gate, backend), _compile(_gate_backward, backend)
 
     def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-        return NotImplemented if len(gate) < 2 else _SwiGlu.apply(forward, backward, gate, up)
+        return NotImplemented if len(gate) < 2 else SwiGlu.apply(forward, backward, gate, up)
 
     return swiglu
 
@@ -53,35 +51,6 @@ def _compile(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
         options["recompile_limit"] = _RECOMPILE_LIMIT
     compiled = torch.compile(function, **options)
     return lambda *values: compiled(*(x.detach() if isinstance(x, Tensor) else x for x in values))
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Kernel, backward: Kernel, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        normed, inverse = forward(x.flatten(0, -2), weight, eps)
-        ctx.kernel = backward
-        ctx.save_for_backward(x, inverse, weight)
-        return normed.view(x.shape).detach()  # autograd forbids in-place changes to a view made here
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor | None, None]:
-        x, inverse, weight = ctx.saved_tensors
-        grad_x, grad_weight = ctx.kernel(
-            grad.flatten(0, -2), x.flatten(0, -2), inverse, weight, ctx.needs_input_grad[3]
-        )
-        return None, None, grad_x.view(x.shape), grad_weight, None
-
-
-class _SwiGlu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, forward: Kernel, backward: Kernel, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.kernel = backward
-        ctx.save_for_backward(gate, up)
-        return forward(gate, up)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.kernel(grad, *ctx.saved_tensors)
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from trimtab.device.base import Device, Traits
 from trimtab.device.host import free_host_bytes, peak_resident_bytes
+from trimtab.device.native.kernels import DTYPES, Native
+from trimtab.device.native.library import SWITCH, Library, open_library
 
 # auto is fp32 even where bf16 is faster, so that a default job's result does not depend on the CPU's make.
 TRAITS = Traits(
@@ -50,9 +53,28 @@ class Cpu(Device):
             and torch.backends.mkldnn.is_available()
             and torch.backends.cpu.get_cpu_capability() == "AVX512"
         )
-        if not self.multiplies(dtype):
-            return {"matmul": lambda: widened(onednn_matmul if prefer_onednn else torch.mm)}
-        return {"matmul": lambda: onednn_matmul} if dtype == torch.float32 and prefer_onednn else {}
+        offered: dict[str, Callable[..., Any]] = {}
+        if emulated := not self.multiplies(dtype):
+            offered["matmul"] = widened(onednn_matmul if prefer_onednn else torch.mm)
+        elif dtype == torch.float32 and prefer_onednn:
+            offered["matmul"] = onednn_matmul
+        if dtype in DTYPES and isinstance(library := open_library(), Library):
+            names = ["rms_norm", "rotate", "swiglu", "attention"]
+            # A single fp32 product stays with torch's library, which is as fast, and so does native bf16.
+            names += ["matmul", "products"] if emulated else ["products"] if dtype == torch.float32 else []
+            offered |= {name: getattr(Native(library), name) for name in names}
+        return {name: partial(offered.__getitem__, name) for name in offered}
+
+    def missing_kernels(self) -> list[str]:
+        if isinstance(why := open_library(), Library) or not why:
+            return []
+        return [
+            f"The CPU kernels are off, so steps are slower: {why}. Install g++ or clang, or name one in CXX. "
+            f"{SWITCH}=0 goes without them quietly."
+        ]
+
+    def limits(self) -> list[str]:
+        return self.missing_kernels()
 
     def free_bytes(self) -> int:
         return free_host_bytes()

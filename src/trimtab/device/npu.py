@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from trimtab.device import faults
-from trimtab.device.accelerator import Accelerator, Rotation, allocator_is_configured, one_line
+from trimtab.device.accelerator import Accelerator, allocator_is_configured, one_line
+from trimtab.device.differentiable import Rotation
 from trimtab.device.base import SpanLayout, Traits
 from trimtab.device.monitor import hides_all
 from trimtab.errors import TrimtabError

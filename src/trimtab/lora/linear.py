@@ -92,5 +92,5 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(self.dtype)
         with torch.autocast(x.device.type, enabled=False):
-            (output,) = project(rows, [self.operands()], self.kernels.matmul)
+            (output,) = project(rows, [self.operands()], self.kernels)
         return output.view(*x.shape[:-1], -1)

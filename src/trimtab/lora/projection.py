@@ -8,15 +8,16 @@ so the gathered x is never kept, and is gathered a second time only if W itself 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trimtab.ops.group import ALONE, Group
+from trimtab.ops.kernels import Kernels
 
 FOLDING_ROWS = 3  # for each column of x; at 1.7, folding measured no faster
-Matmul = Callable[..., Tensor]
 Gate = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -31,20 +32,20 @@ class Operands:
 
 
 def project(
-    x: Tensor, layers: Sequence[Operands], matmul: Matmul, group: Group = ALONE
+    x: Tensor, layers: Sequence[Operands], kernels: Kernels, group: Group = ALONE
 ) -> tuple[Tensor, ...]:
     """Each layer's output for the rows of x from all ranks of `group`."""
     return _Project.apply(
-        _Call(layers, matmul, group, None, group.size == 1 and _folds(x, layers)),
+        _Call(layers, kernels, group, None, group.size == 1 and _folds(x, layers)),
         x,
         None,
         *_parameters(layers),
     )
 
 
-def project_gated(gate: Tensor, up: Tensor, activate: Gate, layer: Operands, matmul: Matmul) -> Tensor:
+def project_gated(gate: Tensor, up: Tensor, activate: Gate, layer: Operands, kernels: Kernels) -> Tensor:
     """The layer's output for `activate(gate, up)`, which is computed again in backward rather than kept."""
-    call = _Call([layer], matmul, ALONE, activate, _folds(gate, [layer]), later=[])
+    call = _Call([layer], kernels, ALONE, activate, _folds(gate, [layer]), later=[])
     return _Later.apply(_Project.apply(call, gate, up, *_parameters([layer]))[0], call)
 
 
@@ -64,7 +65,7 @@ def _parameters(layers: Sequence[Operands]) -> list[Tensor | None]:
 @dataclass(frozen=True)
 class _Call:
     layers: Sequence[Operands]
-    matmul: Matmul
+    kernels: Kernels
     group: Group
     activate: Gate | None
     folded: bool
@@ -121,7 +122,7 @@ class _Project(torch.autograd.Function):
             if dropout := call.layers[adapted[0]].dropout:
                 masks = [torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) for _ in adapted]
             downs = call.downs(x.dtype, bool(masks))
-            parts = [call.matmul(x * masks[i] if masks else x, down.T) for i, down in enumerate(downs)]
+            parts = [call.kernels.matmul(x * masks[i] if masks else x, down.T) for i, down in enumerate(downs)]
             low = call.group.gather(_joined(parts, 1).mul_(call.scale))
             lows = dict(zip(adapted, _parted(low, len(adapted), 1), strict=True))
 
@@ -145,12 +146,13 @@ class _Project(torch.autograd.Function):
             x = activated.detach()
 
         results: list[list[Tensor | None]] = [[None] * 4 for _ in call.layers]
-        grad_x = _base_gradients(call, x, grads, ctx.needs_input_grad, results)
-        if low is not None:
-            _adapter_gradients(call, x, low, masks, grads, grad_x, results)
-        grad_second = None
-        if call.activate and grad_x is not None:
-            grad_x, grad_second = torch.autograd.grad(activated, inputs, grad_x)
+        _base_gradients(call, x, grads, ctx.needs_input_grad, results)
+        grad_low = None if low is None else _adapter_gradients(call, x, low, masks, grads, results)
+        grad_x = grad_second = None
+        if any(ctx.needs_input_grad[1:3]):
+            grad_x = _input_gradient(call, grads, grad_low, masks)
+            if call.activate:
+                grad_x, grad_second = torch.autograd.grad(activated, inputs, grad_x)
         return None, grad_x, grad_second, *(result for layer in results for result in layer)
 
 
@@ -158,33 +160,23 @@ def _outputs(call: _Call, x: Tensor, lows: dict[int, Tensor]) -> tuple[Tensor, .
     gathered, outputs = call.group.gather(x), []
     for index, layer in enumerate(call.layers):
         _, bias, _, up = layer.parameters
-        output = call.matmul(gathered, call.matrix(layer).T)
-        if bias is not None:
-            output += bias.to(x.dtype)
-        if up is not None and not call.folded:
-            call.matmul(lows[index], up.to(x.dtype).T, output)
-        outputs.append(output)
+        adapter = [] if up is None or call.folded else [(lows[index], up.to(x.dtype).T)]
+        output = call.kernels.summed([(gathered, call.matrix(layer).T), *adapter])
+        outputs.append(output if bias is None else output.add_(bias.to(x.dtype)))
     return tuple(outputs)
 
 
 def _base_gradients(
     call: _Call, x: Tensor, grads: Sequence[Tensor], needs: Sequence[bool], results: list[list[Tensor | None]]
-) -> Tensor | None:
-    """Fill in the gradients of trained weights and biases, and return the base's term of x's."""
+) -> None:
+    """Fill in the gradients of trained weights and biases."""
     gathered = call.group.gather(x) if any(needs[3::4]) else None
     for index, (layer, grad) in enumerate(zip(call.layers, grads, strict=True)):
         if gathered is not None and needs[3 + 4 * index]:
             left, right = (gathered, grad) if layer.transposed else (grad, gathered)
-            results[index][0] = call.matmul(left.T, right)
+            results[index][0] = call.kernels.matmul(left.T, right)
         if needs[4 + 4 * index]:
             results[index][1] = grad.sum(0, dtype=torch.float32)
-    del gathered
-    if not (needs[1] or needs[2]):
-        return None
-    grad_x = call.matmul(grads[0], call.matrix(call.layers[0]))
-    for layer, grad in zip(call.layers[1:], grads[1:], strict=True):
-        call.matmul(grad, call.matrix(layer), grad_x)
-    return call.group.scatter(grad_x)
 
 
 def _adapter_gradients(
@@ -193,26 +185,38 @@ def _adapter_gradients(
     low: Tensor,
     masks: Sequence[Tensor],
     grads: Sequence[Tensor],
-    grad_x: Tensor | None,
     results: list[list[Tensor | None]],
-) -> None:
-    """Fill in the gradients of A and B, and add the adapters' term to `grad_x`."""
-    adapted, grad_lows = call.adapted, []
+) -> Tensor:
+    """Fill in the gradients of A and B, and return that of x Aᵀ."""
+    adapted, matmul, grad_lows = call.adapted, call.kernels.matmul, []
     for index, own_low in zip(adapted, _parted(low, len(adapted), 1), strict=True):
-        results[index][3] = call.matmul(own_low.T, grads[index]).T.contiguous()  # the faster way round
-        grad_lows.append(call.matmul(grads[index], call.layers[index].parameters[3].to(x.dtype)))
+        results[index][3] = matmul(own_low.T, grads[index]).T.contiguous()  # the faster way round
+        grad_lows.append(matmul(grads[index], call.layers[index].parameters[3].to(x.dtype)))
     grad_low = call.group.scatter(_joined(grad_lows, 1)).mul_(call.scale)
-
-    downs = call.downs(x.dtype, bool(masks))
     if masks:
-        for index, part, down, mask in zip(
-            adapted, _parted(grad_low, len(masks), 1), downs, masks, strict=True
-        ):
-            results[index][2] = call.matmul(part.T, x * mask)
-            if grad_x is not None:
-                grad_x += call.matmul(part, down).mul_(mask)
-        return
-    for index, grad in zip(adapted, _parted(call.matmul(grad_low.T, x), len(adapted), 0), strict=True):
+        parts = zip(_parted(grad_low, len(masks), 1), masks, strict=True)
+        of_downs: Sequence[Tensor] = [matmul(part.T, x * mask) for part, mask in parts]
+    else:
+        of_downs = _parted(matmul(grad_low.T, x), len(adapted), 0)
+    for index, grad in zip(adapted, of_downs, strict=True):
         results[index][2] = grad
-    if grad_x is not None and not call.folded:
-        call.matmul(grad_low, downs[0], grad_x)
+    return grad_low
+
+
+def _input_gradient(
+    call: _Call, grads: Sequence[Tensor], grad_low: Tensor | None, masks: Sequence[Tensor]
+) -> Tensor:
+    thin = []
+    if grad_low is not None and not call.folded:
+        downs = call.downs(grad_low.dtype, bool(masks))
+        thin = list(zip(_parted(grad_low, len(downs), 1), downs, strict=True))
+    base = ((grad, call.matrix(layer)) for layer, grad in zip(call.layers, grads, strict=True))
+    if call.group.size == 1 and not masks:
+        return call.kernels.summed(chain(base, thin))
+    grad_x = call.group.scatter(call.kernels.summed(base))  # the adapters' terms are this rank's tokens'
+    for index, term in enumerate(thin):
+        if masks:
+            grad_x += call.kernels.matmul(*term).mul_(masks[index])
+        else:
+            call.kernels.matmul(*term, grad_x)
+    return grad_x

@@ -123,17 +123,17 @@ class Attention(nn.Module):
         mixed = self.kernels.attention(
             query, key, value, spans, self.scale, self.window, self.softcap, dropout
         )
-        (output,) = project(mixed.flatten(1), [self.o_proj.operands(with_bias=False)], self.kernels.matmul)
+        (output,) = project(mixed.flatten(1), [self.o_proj.operands(with_bias=False)], self.kernels)
         output = _summed(output, self.o_proj, self.group)
         return (_placed(output, last.queries, rows) if last else output).unsqueeze(0), None
 
     def _projected(self, rows: Tensor, last: LastLayer | None) -> Sequence[Tensor]:
-        operands, matmul = [linear.operands() for linear in self.inputs], self.kernels.matmul
+        operands, kernels = [linear.operands() for linear in self.inputs], self.kernels
         if last and len(operands) == 3:
-            return *project(rows.index_select(0, last.queries), operands[:1], matmul), *project(
-                rows, operands[1:], matmul
+            return *project(rows.index_select(0, last.queries), operands[:1], kernels), *project(
+                rows, operands[1:], kernels
             )
-        outputs = project(rows, operands, matmul, self.group)
+        outputs = project(rows, operands, kernels, self.group)
         query, key, value = outputs if len(outputs) == 3 else outputs[0].split(self.widths, dim=1)
         return query.index_select(0, last.queries) if last else query, key, value
 
@@ -187,12 +187,12 @@ class FeedForward(nn.Module):
 
     def _tile(self, rows: Tensor) -> Tensor:
         outputs = project(
-            rows, [linear.operands() for linear in self.inputs], self.kernels.matmul, self.group
+            rows, [linear.operands() for linear in self.inputs], self.kernels, self.group
         )
         gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, dim=1)
         down = self.down_proj.operands(with_bias=False)
         return _summed(
-            project_gated(gate, up, self.activate, down, self.kernels.matmul), self.down_proj, self.group
+            project_gated(gate, up, self.activate, down, self.kernels), self.down_proj, self.group
         )
 
 

@@ -28,11 +28,11 @@ class Verdict:
 def trusted_kernels(device: Device, dtype: torch.dtype) -> tuple[Kernels, list[str]]:
     """The kernels to run with, and a warning for each of the device's that gave way to the portable op."""
     kernels = portable_kernels(device.traits.fused_attention)
-    warnings = []
+    warnings = device.missing_kernels()
     for verdict in judge_kernels(device, dtype):
         chosen = getattr(kernels, verdict.name)
         if verdict.kernel:
-            chosen = _with_fallback(verdict.kernel, chosen)
+            chosen = with_fallback(verdict.kernel, chosen)
         else:
             warnings.append(
                 f"The {verdict.name} kernel of {device.name} {verdict.fault}. The portable op runs instead."
@@ -58,7 +58,7 @@ def judge_kernels(device: Device, dtype: torch.dtype) -> list[Verdict]:
     return verdicts
 
 
-def _with_fallback(kernel: Kernel, portable: Kernel) -> Kernel:
+def with_fallback(kernel: Kernel, portable: Kernel) -> Kernel:
     def call(*args: Any, **kwargs: Any) -> Tensor:
         result = kernel(*args, **kwargs)
         return portable(*args, **kwargs) if result is NotImplemented else result
@@ -155,6 +155,10 @@ def _matmul_trials(draw: _Samples) -> Iterator[Trial]:
     yield draw.normal(67, 96), draw.normal(96, 80), draw.normal(67, 80, spread=10)
 
 
+def _products_trials(draw: _Samples) -> Iterator[Trial]:
+    yield draw.normal(19, 700), draw.normal(70, 700).t(), draw.normal(19, 5, spread=10), draw.normal(5, 70)
+
+
 def _dequantize_trials(draw: _Samples) -> Iterator[Trial]:
     every_byte = torch.randperm(384, generator=draw.generator).remainder(256).to(torch.uint8).view(6, 64)
     for kind in ("nf4", "fp4"):
@@ -198,6 +202,7 @@ def _attention_trials(draw: _Samples) -> Iterator[Trial]:
 
 _TRIALS = {
     "matmul": _matmul_trials,
+    "products": _products_trials,
     "dequantize": _dequantize_trials,
     "rms_norm": _rms_norm_trials,
     "rotate": _rotate_trials,

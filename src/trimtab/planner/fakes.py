@@ -16,6 +16,7 @@ from trimtab.ops.attention import blocked_attention
 from trimtab.ops.cpu_flash import cpu_flash
 from trimtab.ops.four_bit import Reader
 from trimtab.ops.kernels import Kernels, portable_kernels
+from trimtab.ops.verify import with_fallback
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
 
@@ -48,7 +49,8 @@ def planned_kernels(hardware: Hardware, dtype: torch.dtype) -> Kernels:
     traits = hardware.card.traits
     kernels = portable_kernels(traits.fused_attention)
     if hardware.is_cpu:
-        return replace(kernels, **{name: load() for name, load in Cpu().kernels(dtype).items()})
+        own = Cpu().kernels(dtype)
+        return replace(kernels, **{name: with_fallback(own[name](), getattr(kernels, name)) for name in own})
     return replace(kernels, attention=_flash) if traits.fused_attention else kernels
 
 

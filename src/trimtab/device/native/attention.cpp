@@ -1,0 +1,280 @@
+// Flash attention over the spans of a pack. ops/attention.py has the reference.
+//
+// A band is a run of one span's queries, for all the heads that share a key head, with one (query, head) pair in
+// each vector lane. So the softmax needs no sum across lanes, a key is read once for all its heads, and a band
+// reads only the keys that it sees, wherever in the pack they lie.
+#include "common.h"
+
+constexpr int ROWS = 4, VECTORS = LANES == 8 ? 3 : 4;  // of a tile
+constexpr Index BAND = VECTORS * LANES, KEYS = 64;     // lanes of a band; keys taken at a time
+constexpr Index FORWARD_TASKS = 8;                     // for each thread
+
+// Rows of the matrices are tokens, and hold all their heads.
+struct Attention {
+  Matrix query, key, value, output;
+  Matrix log_sums;                        // by query and head
+  Matrix offsets, key_offsets, key_rows;  // as in batch.Spans
+  Index size, window;
+
+  Index spans() const { return offsets.columns - 1; }
+  Index start(Index span) const { return offsets.as<int32_t>()[span]; }
+  Index key_start(Index span) const { return key_offsets.as<int32_t>()[span]; }
+  Index heads() const { return query.columns / size; }
+  Index key_heads() const { return key.columns / size; }
+  Index group() const { return query.columns / key.columns; }
+};
+
+struct Band {
+  const Attention &of;
+  Index key_head, span, first, count;  // `first` counts the span's pairs
+
+  Index token(Index lane) const { return of.start(span) + (first + lane) / of.group(); }
+  Index head(Index lane) const { return key_head * of.group() + (first + lane) % of.group(); }
+  Run run(const Matrix &by_query, Index lane) const { return by_query.at(token(lane), head(lane) * of.size); }
+  float &log_sum(Index lane) const { return of.log_sums.as<float>()[token(lane) * of.heads() + head(lane)]; }
+
+  // Places are among all spans' keys. A span's queries are the last of its keys.
+  Index place(Index lane) const { return of.key_start(span + 1) - of.start(span + 1) + token(lane); }
+  Index first_key() const { return most(of.key_start(span), place(0) - of.window + 1); }
+  Index end_key() const { return place(count - 1) + 1; }
+  Index key_row(Index place) const { return of.key_rows.data ? of.key_rows.as<Index>()[place] : place; }
+};
+
+// Visits one of `parts` runs of a key head's bands, which are about equal in work.
+template <class Visit>
+static void each_band(const Attention &of, Index key_head, Index part, Index parts, Visit visit) {
+  Index whole = 0;
+  for (int visiting = 0; visiting < 2; visiting++) {
+    Index work = 0;
+    for (Index span = 0; span < of.spans(); span++) {
+      const Index pairs = (of.start(span + 1) - of.start(span)) * of.group();
+      for (Index first = 0; first < pairs; first += BAND) {
+        const Band band = {of, key_head, span, first, least(BAND, pairs - first)};
+        if (visiting && work * parts / whole == part) visit(band);
+        work += band.end_key() - band.first_key() + KEYS / 2;
+      }
+    }
+    whole = work;
+  }
+}
+
+template <int Vectors>
+static void multiply_panel(const Matrix &left, const float *right, Index right_step, float *to, Index step, bool adds) {
+  const Index rows = left.rows, depth = left.columns, row_step = left.row_step, depth_step = left.column_step;
+  for (Index i = 0; i < rows; i += ROWS) {
+    const float *column = (float *)left.data + i * row_step;
+    Tile<ROWS, Vectors> tile;
+    tile.start(adds ? to + i * step : 0, step);
+    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++)
+        tile.add(column + k * depth_step, row_step, right + k * right_step);
+    tile.finish(to + i * step, step);
+  }
+}
+
+// Of working memory, which is padded to whole tiles.
+static void multiply(const Matrix &left, const Matrix &right, const Matrix &to, bool adds = false) {
+  for (Index j = 0; j < right.columns; j += BAND) {
+    const Index vectors = pieces(least(BAND, right.columns - j), LANES);
+    auto kernel = vectors == 1   ? multiply_panel<1>
+                  : vectors == 2 ? multiply_panel<2>
+                  : vectors == 3 ? multiply_panel<3>
+                                 : multiply_panel<VECTORS>;
+    kernel(left, (float *)right.data + j, right.row_step, (float *)to.data + j, to.row_step, adds);
+  }
+}
+
+INLINE float *row_of(const Matrix &wide, Index row) { return (float *)wide.data + row * wide.row_step; }
+
+// One band's working memory, and its moves into and out of that.
+struct Bench {
+  const Band &band;
+  float *free;
+  const Index size = band.of.size, wide = padded(size, LANES), lanes = padded(band.count, LANES);
+  int32_t places[BAND];
+
+  INLINE float *reserve(const Attention &of) {
+    return scratch(padded(of.size, LANES) * (6 * BAND + 3 * KEYS) + 2 * KEYS * BAND);
+  }
+
+  Bench(const Band &band, float *memory) : band(band), free(memory) {
+    for (Index lane = 0; lane < lanes; lane++) places[lane] = band.place(least(lane, band.count - 1));
+  }
+
+  Matrix take(Index rows, Index columns, Index step) {
+    float *data = free;
+    free += padded(rows, LANES) * step;
+    return matrix(data, rows, columns, step);
+  }
+  Matrix by_lane() { return take(lanes, size, wide); }
+  Matrix by_key() { return take(KEYS, size, wide); }
+  Matrix across_lanes(Index rows) { return take(rows, lanes, BAND); }
+
+  void fill(float *to, Run from, bool exists) const {
+    for (Index j = 0; j < size; j += LANES) vec(to + j) = exists ? from.load(j, size) : Vec{};
+  }
+
+  Matrix gathered(const Matrix &by_query) {
+    Matrix rows = by_lane();
+    for (Index lane = 0; lane < lanes; lane++)
+      fill(row_of(rows, lane), band.run(by_query, least(lane, band.count - 1)), lane < band.count);
+    return rows;
+  }
+
+  Matrix turned(const Matrix &rows) {
+    Matrix columns = across_lanes(size);
+    copy(rows.transposed(), row_of(columns, 0), BAND);
+    return columns;
+  }
+
+  Matrix zeros() {
+    Matrix columns = across_lanes(size);
+    memset(columns.data, 0, wide * BAND * sizeof(float));
+    return columns;
+  }
+
+  void scatter(const Matrix &columns, const float *factors, const Matrix &by_query) {
+    Matrix rows = by_lane();
+    copy(columns.transposed(), row_of(rows, 0), wide);
+    for (Index lane = 0; lane < band.count; lane++) {
+      const Run to = band.run(by_query, lane);
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, vec(row_of(rows, lane) + j) * factors[lane]);
+    }
+  }
+
+  // The next keys or values from `first`, with zeros to a whole tile.
+  void fetch(const Matrix &from, Index first, Matrix &to) const {
+    const Index count = least(KEYS, band.end_key() - first);
+    to.rows = padded(count, ROWS);
+    for (Index i = 0; i < to.rows; i++)
+      fill(row_of(to, i), from.at(band.key_row(first + least(i, count - 1)), band.key_head * size), i < count);
+  }
+
+  void add_to_keys(const Matrix &terms, Index first, const Matrix &sums) const {
+    const Index count = least(KEYS, band.end_key() - first);
+    for (Index i = 0; i < count; i++) {
+      const Run to = sums.at(band.key_row(first + i));
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + vec(row_of(terms, i) + j));
+    }
+  }
+
+  // The scores of a vector of lanes, or minus infinity in those that do not see the key.
+  Vec masked(Vec scores, Index lane, Index key_place) const {
+    const Ints behind = *(Ints *)(places + lane) - (int32_t)key_place;
+    return (Bits)behind < (uint32_t)band.of.window ? scores : splat(-__builtin_inff());
+  }
+};
+
+static void forward(const Band &band, float *memory, float scale) {
+  Bench bench(band, memory);
+  const Matrix query = bench.turned(bench.gathered(band.of.query)), output = bench.zeros();
+  Matrix key = bench.by_key(), value = bench.by_key(), weights = bench.across_lanes(KEYS);
+  float highest[BAND], sums[BAND] = {};
+  for (float &score : highest) score = -__FLT_MAX__;
+
+  for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
+    bench.fetch(band.of.key, first, key);
+    bench.fetch(band.of.value, first, value);
+    const Index count = weights.rows = key.rows;
+    multiply(key, query, weights);
+    for (Index lane = 0; lane < bench.lanes; lane += LANES) {
+      float *own = row_of(weights, 0) + lane, *mixed = row_of(output, 0) + lane;
+      Vec high = vec(highest + lane), sum = {};
+      for (Index i = 0; i < count; i++) {
+        Vec score = vec(own + i * BAND) = bench.masked(vec(own + i * BAND) * scale, lane, first + i);
+        high = score > high ? score : high;
+      }
+      for (Index i = 0; i < count; i++) sum += vec(own + i * BAND) = exponential(vec(own + i * BAND) - high);
+      const Vec fade = exponential(vec(highest + lane) - high);
+      for (Index j = 0; j < bench.size; j++) vec(mixed + j * BAND) *= fade;
+      vec(sums + lane) = vec(sums + lane) * fade + sum;
+      vec(highest + lane) = high;
+    }
+    multiply(value.transposed(), weights, output, true);
+  }
+  for (Index lane = 0; lane < band.count; lane++) {
+    band.log_sum(lane) = highest[lane] + __builtin_logf(sums[lane]);
+    sums[lane] = 1 / sums[lane];
+  }
+  bench.scatter(output, sums, band.of.output);
+}
+
+struct Gradients {
+  Matrix output, query, key, value;
+};
+
+// Adds to the keys' and values' gradients, which hold this key head alone.
+static void backward(const Band &band, float *memory, float scale, const Gradients &of) {
+  Bench bench(band, memory);
+  const Matrix query_rows = bench.gathered(band.of.query), grad_rows = bench.gathered(of.output);
+  const Matrix query = bench.turned(query_rows), grad = bench.turned(grad_rows), of_query = bench.zeros();
+  Matrix key = bench.by_key(), value = bench.by_key(), terms = bench.by_key();
+  Matrix weights = bench.across_lanes(KEYS), of_scores = bench.across_lanes(KEYS);
+  float log_sums[BAND], means[BAND] = {}, ones[BAND];
+  for (Index lane = 0; lane < bench.lanes; lane++) {
+    const Index own = least(lane, band.count - 1);
+    const Run output = band.run(band.of.output, own);
+    Vec products = {};
+    for (Index j = 0; j < bench.size; j += LANES) products += output.load(j, bench.size) * vec(row_of(grad_rows, lane) + j);
+    means[lane] = total(products), ones[lane] = 1;
+    log_sums[lane] = lane < band.count ? band.log_sum(lane) : __builtin_inff();
+  }
+
+  for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
+    bench.fetch(band.of.key, first, key);
+    bench.fetch(band.of.value, first, value);
+    const Index count = weights.rows = of_scores.rows = key.rows;
+    multiply(key, query, weights);
+    multiply(value, grad, of_scores);
+    for (Index lane = 0; lane < bench.lanes; lane += LANES) {
+      float *own = row_of(weights, 0) + lane, *slopes = row_of(of_scores, 0) + lane;
+      const Vec log_sum = vec(log_sums + lane), mean = vec(means + lane);
+      for (Index i = 0; i < count; i++) {
+        Vec weight = exponential(bench.masked(vec(own + i * BAND) * scale - log_sum, lane, first + i));
+        vec(own + i * BAND) = weight;
+        vec(slopes + i * BAND) = weight * (vec(slopes + i * BAND) - mean) * scale;
+      }
+    }
+    multiply(key.transposed(), of_scores, of_query, true);
+    multiply(weights, grad_rows, terms);
+    bench.add_to_keys(terms, first, of.value);
+    multiply(of_scores, query_rows, terms);
+    bench.add_to_keys(terms, first, of.key);
+  }
+  bench.scatter(of_query, ones, of.query);
+}
+
+extern "C" void attention(const Attention *of, float scale) {
+  const Index parts = pieces(FORWARD_TASKS * thread_count(), of->key_heads());
+  in_parallel(of->key_heads() * parts, [&](Index task) {
+    if (float *memory = Bench::reserve(*of))
+      each_band(*of, task / parts, task % parts, parts, [&](const Band &band) { forward(band, memory, scale); });
+  });
+}
+
+// Tasks that share a key head add up its gradients apart, in `partial`, so that every sum has a fixed order. It has
+// room for a key's and a value's gradient for each query head.
+extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial, float scale) {
+  const Index keys = of->key.rows, size = of->size, key_heads = of->key_heads();
+  Index parts = 1;
+  while (parts < of->group() && key_heads * parts % thread_count()) parts++;
+  auto sums = [&](Index task, Index of_value) {
+    return matrix(partial->as<float>() + (2 * task + of_value) * keys * size, keys, size, size);
+  };
+
+  in_parallel(key_heads * parts, [&](Index task) {
+    const Gradients own = {gradients->output, gradients->query, sums(task, 0), sums(task, 1)};
+    memset(own.key.data, 0, 2 * keys * size * sizeof(float));
+    if (float *memory = Bench::reserve(*of))
+      each_band(*of, task / parts, task % parts, parts, [&](const Band &band) { backward(band, memory, scale, own); });
+  });
+  in_parallel(pieces(keys, KEYS), [&](Index task) {
+    for (Index of_value = 0; of_value < 2; of_value++)
+      for (Index head = 0; head < key_heads; head++)
+        for (Index row = task * KEYS; row < least(keys, (task + 1) * KEYS); row++)
+          for (Index j = 0; j < size; j += LANES) {
+            Vec sum = {};
+            for (Index part = 0; part < parts; part++) sum += sums(head * parts + part, of_value).at(row).load(j, size);
+            (of_value ? gradients->value : gradients->key).at(row, head * size).store(j, size, sum);
+          }
+  });
+}

@@ -1,0 +1,84 @@
+#include "common.h"
+
+#include <stdlib.h>
+
+// Two functions of torch's stable C interface.
+static int32_t (*torch_parallel_for)(Index begin, Index end, Index grain, void (*)(Index, Index, void *), void *);
+static int32_t (*torch_get_num_threads)(uint32_t *);
+
+extern "C" void use_threads(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) count) {
+  torch_parallel_for = parallel_for, torch_get_num_threads = count;
+}
+
+Index thread_count() {
+  uint32_t count = 1;
+  torch_get_num_threads(&count);
+  return count;
+}
+
+void run_tasks(Index count, void (*task)(Index, void *), void *context) {
+  struct Queue {
+    Index next, count;
+    void (*task)(Index, void *);
+    void *context;
+  } queue = {0, count, task, context};
+  auto work = [](Index, Index, void *shared) {
+    Queue &queue = *(Queue *)shared;
+    for (Index number; (number = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.count;)
+      queue.task(number, queue.context);
+  };
+  torch_parallel_for(0, count, 1, work, &queue);
+}
+
+static bool starved;
+
+// Whether a kernel has left work undone since the last call.
+extern "C" int lacked_memory() { return __atomic_exchange_n(&starved, false, __ATOMIC_RELAXED); }
+
+float *scratch(Index floats) {
+  static thread_local struct Held {
+    float *data;
+    Index floats;
+    ~Held() { free(data); }
+  } held;
+  if (floats > held.floats) {
+    free(held.data);
+    held.data = (float *)aligned_alloc(64, padded(floats * sizeof(float), 64));
+    held.floats = held.data ? floats : 0;
+    if (!held.data) __atomic_store_n(&starved, true, __ATOMIC_RELAXED);
+  }
+  return held.data;
+}
+
+// Interleaving the first half of the rows with the second, log2(LANES) times over, transposes them.
+INLINE void transpose(Vec (&rows)[LANES]) {
+  UNROLLED for (int size = 1; size < LANES; size *= 2) {
+    Vec mixed[LANES];
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      mixed[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], FIRST_HALVES);
+      mixed[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], SECOND_HALVES);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+  }
+}
+
+void copy(const Matrix &given, float *to, Index step) {
+  const Matrix from = given;  // or each store might have changed it
+  if (from.column_step == 1) {
+    for (Index i = 0; i < from.rows; i++) {
+      Run row = from.at(i);
+      for (Index j = 0; j < from.columns; j += LANES) vec(to + i * step + j) = row.load(j, from.columns);
+    }
+    return;
+  }
+  for (Index j = 0; j < from.columns; j += LANES)
+    for (Index i = 0; i < from.rows; i += LANES) {
+      Vec square[LANES];
+      for (int k = 0; k < LANES; k++) {
+        square[k] = j + k < from.columns ? from.at(0, j + k).load(i, from.rows) : Vec{};
+        __builtin_prefetch(from.at(i, j + k + LANES).data, 0, 2);
+      }
+      transpose(square);
+      for (int k = 0; k < least(LANES, from.rows - i); k++) vec(to + (i + k) * step + j) = square[k];
+    }
+}

@@ -1,0 +1,143 @@
+// A sum of matrix products, as one product whose inner dimension runs through all the terms. So an adapter costs
+// a few more steps of its layer's own inner loop, and no pass over the output.
+//
+// A task lays a block of the right operands out in panels that fill half of its L2 cache, and streams the left
+// operands past them, a strip of rows at a time.
+#include <unistd.h>
+
+#include "common.h"
+
+constexpr int ROWS = LANES == 8 ? 4 : 8, VECTORS = 3;  // of a tile; AVX2 has 16 registers, and the others 32
+constexpr Index PANEL = VECTORS * LANES, DEPTH = 640, STRIP_STEP = DEPTH + LANES, LINE = 64;
+
+struct Term {
+  Matrix left, right;  // the left one's rows are runs
+};
+
+// `result` becomes the sum of `count` terms' products, and of itself if `adds`.
+struct Sum {
+  Matrix result, partial;  // the second is in fp32, for an inner dimension above DEPTH; it may be the first
+  Index adds, count;
+};
+
+struct Product : Sum {
+  const Term *terms;
+
+  // Visits each term's share of the inner positions from `first` to `end`, with where that lies among them.
+  template <class Visit>
+  void each(Index first, Index end, Visit visit) const {
+    Index start = 0;
+    for (const Term *term = terms; term < terms + count; start += term->left.columns, term++) {
+      Index from = most(first, start), to = least(end, start + term->left.columns);
+      if (from < to) visit(*term, from - start, to - from, from - first);
+    }
+  }
+};
+
+// Cache lines that will be needed soon. The inner loop asks for one at a time, so that memory never stalls it.
+struct Wanted {
+  const char *lines[ROWS * (DEPTH * 4 / LINE + 16) + 64];
+  Index count = 0, asked = 0;
+
+  void add(const Matrix &part) {
+    Index bytes = part.columns * part.at(0).element_bytes(), room = sizeof lines / sizeof *lines;
+    for (Index i = 0; i < part.rows; i++)
+      for (Index j = 0; j < bytes && count < room; j += LINE) lines[count++] = part.at(i).data + j;
+  }
+};
+
+template <int Vectors>
+static void multiply(const float *strip, const float *panel, Index depth, const float *start, Index start_step,
+                     float *to, Index step, Wanted &wanted) {
+  Tile<ROWS, Vectors> tile;
+  tile.start(0, 0);
+  const char **line = wanted.lines + wanted.asked, **last = wanted.lines + wanted.count;
+  Index k = 0;
+  for (; k + 4 <= depth; k += 4) {
+    if (k < 4 * ROWS)
+      UNROLLED for (int j = 0; j < Vectors; j++) __builtin_prefetch((start ? start : to) + k / 4 * step + j * LANES, 0, 2);
+    else if (line < last)
+      __builtin_prefetch(*line++, 0, 2);
+    UNROLLED for (int u = 0; u < 4; u++) tile.add(strip + k + u, STRIP_STEP, panel + (k + u) * PANEL);
+  }
+  for (; k < depth; k++) tile.add(strip + k, STRIP_STEP, panel + k * PANEL);
+  wanted.asked = line - wanted.lines;
+  if (start)
+    UNROLLED for (int i = 0; i < ROWS; i++)
+      UNROLLED for (int j = 0; j < Vectors; j++) tile.sums[i][j] += vec(start + i * start_step + j * LANES);
+  tile.finish(to, step);
+}
+
+// `to` becomes the product, plus `start` if there is one.
+static void fill_tile(const float *strip, const float *panel, Index depth, const Matrix *start, const Matrix &to,
+                      Wanted &wanted) {
+  Index vectors = pieces(to.columns, LANES);
+  auto kernel = vectors == 1 ? multiply<1> : vectors == 2 ? multiply<2> : multiply<VECTORS>;
+  if (to.rows == ROWS && to.columns == vectors * LANES && !to.half && !(start && start->half))
+    return kernel(strip, panel, depth, start ? (float *)start->data : 0, start ? start->row_step : 0,
+                  (float *)to.data, to.row_step, wanted);
+  alignas(LINE) float tile[ROWS * PANEL];
+  kernel(strip, panel, depth, 0, 0, tile, PANEL, wanted);
+  for (Index i = 0; i < to.rows; i++)
+    for (Index j = 0; j < to.columns; j += LANES)
+      to.at(i).store(j, to.columns, vec(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
+}
+
+static void fill_block(const Product &product, Index inner, Index top, Index bottom, Index left, Index width) {
+  const Index depth = pieces(inner, pieces(inner, DEPTH));
+  float *strip = scratch(ROWS * STRIP_STEP + DEPTH * padded(width, PANEL));
+  if (!strip) return;
+  memset(strip, 0, ROWS * STRIP_STEP * sizeof(float));
+  float *panels = strip + ROWS * STRIP_STEP;
+  for (Index first = 0; first < inner; first += depth) {
+    const Index end = least(inner, first + depth);
+    product.each(first, end, [&](const Term &term, Index from, Index size, Index at) {
+      // In the order in which they lie in memory.
+      const Index run = term.right.column_step == 1 ? 8 : size;
+      for (Index k = 0; k < size; k += run)
+        for (Index j = 0; j < width; j += PANEL) {
+          if (run == 8)
+            for (Index i = 0; i < 8; i++)
+              for (Index c = 0; c < PANEL; c += 16) __builtin_prefetch(term.right.at(from + k + i + 8, left + j + c).data, 0, 2);
+          copy(term.right.part(from + k, least(run, size - k), left + j, least(PANEL, width - j)),
+               panels + j * depth + (at + k) * PANEL, PANEL);
+        }
+    });
+    const Matrix *start = first ? &product.partial : product.adds ? &product.result : 0;
+    const Matrix &to = end == inner ? product.result : product.partial;
+    for (Index row = top; row < bottom; row += ROWS) {
+      const Index height = least(ROWS, bottom - row);
+      Wanted wanted;
+      product.each(first, end, [&](const Term &term, Index from, Index size, Index at) {
+        copy(term.left.part(row, height, from, size), strip + at, STRIP_STEP);
+        wanted.add(term.left.part(row + ROWS, least(ROWS, bottom - row - ROWS), from, size));
+      });
+      for (Index j = 0; j < width; j += PANEL) {
+        const Index columns = least(PANEL, width - j);
+        const Matrix own = (start ? *start : to).part(row, height, left + j, columns);
+        fill_tile(strip, panels + j * depth, end - first, start ? &own : 0, to.part(row, height, left + j, columns),
+                  wanted);
+      }
+    }
+  }
+}
+
+extern "C" void sum_products(const Sum *sum, const Term *terms) {
+  static const Index cache = most(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19);
+  const Product product = {*sum, terms};
+  const Index rows = sum->result.rows, columns = sum->result.columns, threads = thread_count();
+  if (!rows || !columns) return;
+  Index inner = 0;
+  for (Index i = 0; i < sum->count; i++) inner += terms[i].left.columns;
+
+  // Threads part the columns if there are enough, since those that part the rows lay the same panels out.
+  const Index panels = pieces(columns, PANEL);
+  Index across = pieces(panels, pieces(cache / 2, DEPTH * PANEL * sizeof(float)));
+  if (panels >= 2 * threads) across = padded(across, threads);
+  const Index down = pieces(threads, across), height = padded(pieces(rows, down), ROWS);
+  in_parallel(across * down, [&](Index task) {
+    const Index top = task / across * height, block = task % across;
+    const Index left = panels * block / across * PANEL, right = least(columns, panels * (block + 1) / across * PANEL);
+    if (top < rows) fill_block(product, inner, top, least(rows, top + height), left, right - left);
+  });
+}

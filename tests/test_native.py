@@ -1,0 +1,119 @@
+"""The C++ kernels against torch in fp64, at every kind of edge, and how they are built."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trimtab.batch import Spans
+from trimtab.device import cpu
+from trimtab.device.native import library
+from trimtab.device.native.kernels import Native
+from trimtab.ops.verify import trusted_kernels
+
+CAPABILITY = torch.backends.cpu.get_cpu_capability()
+ARCHITECTURES = {"AVX512": ["skylake-avx512", "haswell"], "AVX2": ["haswell"]}.get(CAPABILITY, [])
+pytestmark = pytest.mark.skipif(not isinstance(library.open_library(), library.Library), reason="no kernels")
+dtypes = st.sampled_from([torch.float32, torch.bfloat16])
+sizes = st.integers(1, 70)
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def native(request):
+    return Native(library._opened("c++", request.param))
+
+
+def drawn(*shape, dtype=torch.float32, spread=1.0):
+    """A part of a wider tensor of NaNs, so that reading past a row's end shows."""
+    around = torch.full((*shape[:-1], shape[-1] + 3), torch.nan, dtype=dtype)
+    return around[..., : shape[-1]].copy_(torch.randn(shape) * spread)
+
+
+def assert_agrees(kernel, reference, *tensors):
+    """In the result and in every gradient, up to one rounding in the tensors' dtype."""
+    given, exact = ([x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors] for dtype in (None, torch.float64))
+    actual, expected = kernel(*given), reference(*exact)
+    incoming = drawn(*actual.shape, dtype=actual.dtype)
+    ours = actual, *torch.autograd.grad(actual, given, incoming)
+    theirs = expected, *torch.autograd.grad(expected, exact, incoming.double())
+    tolerance = 1e-5 if actual.dtype == torch.float32 else 2e-2
+    for one, other in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(one.double(), other, rtol=0, atol=tolerance * (1 + other.abs().max().item()))
+
+
+@given(
+    rows=st.integers(0, 40),
+    columns=st.integers(0, 70) | st.just(700),
+    terms=st.lists(st.tuples(st.integers(0, 40) | st.just(650), st.booleans(), st.booleans()), min_size=1, max_size=3),
+    dtype=dtypes,
+    adds=st.booleans(),
+)
+def test_sums_of_products_round_only_the_result(native, rows, columns, terms, dtype, adds):
+    def whole_numbers(height, width, transposed=False):
+        shape = (width, height) if transposed else (height, width)
+        values = drawn(*shape, dtype=dtype, spread=4).round_()
+        return values.T if transposed else values
+
+    torch.manual_seed(0)
+    pairs = [(whole_numbers(rows, inner, a), whole_numbers(inner, columns, b)) for inner, a, b in terms]
+    into = whole_numbers(rows, columns) if adds else None
+    exact = sum(left.double() @ right.double() for left, right in pairs) + (into.double() if adds else 0)
+    assert torch.equal(native._sum(sum(pairs, ()), into), exact.to(dtype))
+
+
+@given(rows=sizes, heads=st.integers(1, 3), half=sizes, dtype=dtypes)
+def test_row_kernels(native, rows, heads, half, dtype):
+    torch.manual_seed(0)
+    x, other = (drawn(rows, heads, 2 * half, dtype=dtype, spread=3) for _ in range(2))
+    assert_agrees(
+        lambda x, weight: native.rms_norm(x, weight, 0.1),
+        lambda x, weight: torch.nn.functional.rms_norm(x, x.shape[-1:], weight, 0.1),
+        x,
+        drawn(2 * half),
+    )
+    assert_agrees(native.swiglu, lambda gate, up: gate * gate.sigmoid() * up, x[:, 0] * 30, other[:, 0])
+    cos, sin = (drawn(rows, half, dtype=dtype).repeat(1, 2) for _ in range(2))
+    assert_agrees(
+        lambda x: native.rotate(x, cos, sin),
+        lambda x: x * cos[:, None] + torch.cat([-x[..., half:], x[..., :half]], -1) * sin[:, None],
+        x,
+    )
+
+
+@given(
+    branches=st.lists(st.tuples(st.integers(1, 150), st.integers(0, 80)), min_size=1, max_size=3),
+    heads=st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 7])),
+    size=st.sampled_from([2, 6, 16, 64, 100]),
+    window=st.none() | st.integers(1, 100),
+    dtype=dtypes,
+)
+def test_attention_over_a_tree(native, branches, heads, size, window, dtype):
+    torch.manual_seed(0)
+    keys, end = [], 80  # each branch goes on from a part of these first keys
+    for length, borrowed in branches:
+        keys.append((range(borrowed), range(end, end + length)))
+        end += length
+    spans = Spans.of([length for length, _ in branches], keys=keys)
+    seen = torch.zeros(end - 80, end, dtype=torch.bool)
+    for prefix, own in keys:
+        for row in own:
+            seen[row - 80, [*prefix, *range(own.start, row + 1)][-(window or end) :]] = True
+
+    def masked(*tensors):
+        by_head = (x.transpose(0, 1) for x in tensors)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*by_head, seen, scale=0.3, enable_gqa=True).transpose(0, 1)
+
+    query = drawn(end - 80, heads[0] * heads[1], size, dtype=dtype)
+    key, value = (drawn(end, heads[0], size, dtype=dtype) for _ in range(2))
+    assert_agrees(lambda *tensors: native.attention(*tensors, spans, 0.3, window), masked, query, key, value)
+
+
+def test_what_is_not_finite_stays_so(native):
+    for dtype in (torch.float32, torch.bfloat16):
+        x, bad = torch.ones(20, 1, 16, dtype=dtype), torch.full((20, 1, 16), torch.nan, dtype=dtype)
+        assert native.attention(bad, x, x, Spans.of([20]), 1.0).isnan().all()
+        assert native.swiglu(bad[:, 0], x[:, 0]).isnan().all()
+        assert native.matmul(bad[:, 0], x[:, 0].T).isnan().all()
+
+
