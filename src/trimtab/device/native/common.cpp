@@ -67,7 +67,10 @@ void copy(const Matrix &given, float *to, Index step) {
   if (from.column_step == 1) {
     for (Index i = 0; i < from.rows; i++) {
       Run row = from.at(i);
-      for (Index j = 0; j < from.columns; j += LANES) vec(to + i * step + j) = row.load(j, from.columns);
+      Index j = 0;
+      if (!from.half)  // most of the copying, and so without a branch for each vector
+        _Pragma("GCC unroll 4") for (; j + LANES <= from.columns; j += LANES) vec(to + i * step + j) = vec((float *)row.data + j);
+      for (; j < from.columns; j += LANES) vec(to + i * step + j) = row.load(j, from.columns);
     }
     return;
   }

@@ -61,20 +61,19 @@ class Native:
         return _Attention.apply(self.library, query, key, value, layout, float(scale))
 
     def _sum(self, operands: tuple[Tensor, ...], into: Tensor | None = None) -> Tensor:
-        lefts, rights = operands[::2], operands[1::2]
-        terms = list(zip(lefts, rights, strict=True))
-        result = lefts[0].new_empty((len(lefts[0]), rights[0].shape[1])) if into is None else into
-        if not _covered(*operands) or any(
-            (len(left), left.shape[1], right.shape[1]) != (len(result), len(right), result.shape[1])
-            for left, right in terms
-        ):
-            raise ValueError(f"cannot multiply {[(each.dtype, *each.shape) for each in operands]}")
-        if not (inner := sum(map(len, rights))):
+        shape, inner, terms = (operands[0].shape[0], operands[1].shape[1]), 0, []
+        result = operands[0].new_empty(shape) if into is None else into
+        for left, right in zip(operands[::2], operands[1::2], strict=True):
+            (rows, length), (depth, columns) = left.shape, right.shape
+            if length != depth or (rows, columns) != result.shape or not _covered(left, right, result):
+                raise ValueError(f"cannot multiply {[(each.dtype, *each.shape) for each in operands]}")
+            terms += [_rows(left), right if 1 in right.stride() else right.contiguous()]
+            inner += depth
+        if not inner:
             return result.zero_() if into is None else into
         narrow = result.dtype != torch.float32 and inner > DEPTH
-        sums = result.new_empty(result.shape, dtype=torch.float32) if narrow else result
-        terms = [(_rows(left), right if right.stride(0) == 1 else _rows(right)) for left, right in terms]
-        self.library.call("sum_products", (result, sums, int(into is not None), len(terms)), tuple(terms))
+        partial = result.new_empty(shape, dtype=torch.float32) if narrow else result
+        self.library.call("sum_products", (result, partial, int(into is not None), len(terms) // 2), (*terms,))
         return result
 
     def _norm(self, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

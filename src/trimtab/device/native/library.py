@@ -44,11 +44,11 @@ class Library:
 
 
 def _packed(value: Any) -> bytes:
-    if isinstance(value, tuple):
+    if (kind := type(value)) is tuple:
         return b"".join(map(_packed, value))
     if value is None:
         return bytes(_MATRIX.size)
-    if isinstance(value, int):
+    if kind is int:
         return struct.pack("q", value)
     (rows, columns), (row_step, column_step) = (1, *value.shape)[-2:], (0, *value.stride())[-2:]
     address = value.data_ptr()

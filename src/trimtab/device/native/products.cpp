@@ -83,6 +83,24 @@ static void fill_tile(const float *strip, const float *panel, Index depth, const
       to.at(i).store(j, to.columns, vec(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
 }
 
+// Reads in the order in which the elements lie in memory. A panel has room for `depth` rows.
+static void lay_out(const Matrix &given, float *panels, Index depth) {
+  const Matrix right = given;
+  if (right.column_step != 1) {
+    for (Index j = 0; j < right.columns; j += PANEL)
+      copy(right.part(0, right.rows, j, least(PANEL, right.columns - j)), panels + j * depth, PANEL);
+    return;
+  }
+  for (Index k = 0; k < right.rows; k++) {
+    const Run row = right.at(k), later = right.at(k + 6);
+    for (Index j = 0; j < right.columns; j += PANEL)
+      UNROLLED for (Index lane = 0; lane < PANEL; lane += LANES) {
+        __builtin_prefetch(later.from(j + lane).data, 0, 2);
+        vec(panels + j * depth + k * PANEL + lane) = row.load(j + lane, right.columns);
+      }
+  }
+}
+
 static void fill_block(const Product &product, Index inner, Index top, Index bottom, Index left, Index width) {
   const Index depth = pieces(inner, pieces(inner, DEPTH));
   float *strip = scratch(ROWS * STRIP_STEP + DEPTH * padded(width, PANEL));
@@ -92,16 +110,7 @@ static void fill_block(const Product &product, Index inner, Index top, Index bot
   for (Index first = 0; first < inner; first += depth) {
     const Index end = least(inner, first + depth);
     product.each(first, end, [&](const Term &term, Index from, Index size, Index at) {
-      // In the order in which they lie in memory.
-      const Index run = term.right.column_step == 1 ? 8 : size;
-      for (Index k = 0; k < size; k += run)
-        for (Index j = 0; j < width; j += PANEL) {
-          if (run == 8)
-            for (Index i = 0; i < 8; i++)
-              for (Index c = 0; c < PANEL; c += 16) __builtin_prefetch(term.right.at(from + k + i + 8, left + j + c).data, 0, 2);
-          copy(term.right.part(from + k, least(run, size - k), left + j, least(PANEL, width - j)),
-               panels + j * depth + (at + k) * PANEL, PANEL);
-        }
+      lay_out(term.right.part(from, size, left, width), panels + at * PANEL, depth);
     });
     const Matrix *start = first ? &product.partial : product.adds ? &product.result : 0;
     const Matrix &to = end == inner ? product.result : product.partial;
@@ -135,9 +144,11 @@ extern "C" void sum_products(const Sum *sum, const Term *terms) {
   Index across = pieces(panels, pieces(cache / 2, DEPTH * PANEL * sizeof(float)));
   if (panels >= 2 * threads) across = padded(across, threads);
   const Index down = pieces(threads, across), height = padded(pieces(rows, down), ROWS);
+  // The wider blocks come first, so that the threads end together.
+  auto edge = [&](Index block) { return (panels / across * block + least(block, panels % across)) * PANEL; };
   in_parallel(across * down, [&](Index task) {
     const Index top = task / across * height, block = task % across;
-    const Index left = panels * block / across * PANEL, right = least(columns, panels * (block + 1) / across * PANEL);
+    const Index left = edge(block), right = least(columns, edge(block + 1));
     if (top < rows) fill_block(product, inner, top, least(rows, top + height), left, right - left);
   });
 }
