@@ -100,7 +100,7 @@ def test_peak_bytes_is_the_allocators_peak(settings, tmp_path, monkeypatch):
 def test_shortcuts_give_what_a_whole_trace_by_torch_alone_gives(layout, settings, monkeypatch):
     search = search_for(**settings)
     quick = search.footprints.stage(layout, 0)
-    monkeypatch.setattr(trace, "replay", lambda mode, memo, func, args, kwargs: func(*args, **kwargs))
+    monkeypatch.setattr(trace, "Replay", lambda *_: lambda func, args, kwargs: func(*args, **kwargs))
     whole = replace(search.footprints, shorten=False).stage(layout, 0)
     assert quick.peak_bytes == whole.peak_bytes
     assert quick.offloaded_bytes == whole.offloaded_bytes

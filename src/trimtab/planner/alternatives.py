@@ -41,7 +41,7 @@ def alternatives(config: Config, search: Search, shown: Outcome) -> tuple[list[A
     for change in _result_changes(config, search):
         changed = updated(config, change)
         blueprint = Blueprint(changed.model, changed.lora if changed.train.method == "lora" else None)
-        other = Search(changed, blueprint, search.hardware, search.workload)
+        other = search.varied(changed, blueprint, search.workload)
         offer = _offer(changed, other, ()) or (_offer(changed, other, freed) if freed else None)
         if offer:
             found.append(Alternative(change | offer[1].settings, True, offer[1].process_bytes))
@@ -94,7 +94,7 @@ def _longest(config: Config, search: Search, shown: Outcome) -> tuple[int, int] 
     """Memory is close to linear in the length, so interpolation closes in within a few traces."""
 
     def at(length: int) -> Outcome:
-        shorter = Search(config, search.blueprint, search.hardware, search.workload.cut(length))
+        shorter = search.varied(config, search.blueprint, search.workload.cut(length))
         return shorter.outcome(config, shown.layout)
 
     state = sum(shown.fullest.breakdown[kind] for kind in ("weights", "optimizer"))

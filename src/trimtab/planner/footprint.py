@@ -44,9 +44,9 @@ class Footprints:
     optim: OptimConfig | None
     workload: Workload
     layer_bytes: float
+    memo: Memo = field(compare=False)
     shorten: bool = True
     _traces: dict[Hashable, Trace] = field(default_factory=dict, init=False, compare=False)
-    _memo: Memo = field(default_factory=dict, init=False, compare=False)
 
     @property
     def operations(self) -> int:
@@ -182,7 +182,7 @@ class Footprints:
                 cut,
                 packs,
                 eval_packs,
-                self._memo,
+                self.memo,
             )
         return self._traces[key]
 

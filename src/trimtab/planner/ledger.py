@@ -16,6 +16,7 @@ KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
 HOST = "host"
 COLUMNS = (*KINDS, HOST)
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # carries out an operation
+_DEVICE, _ADD = torch.ops.prim.device.default, torch.ops.aten.add.Tensor
 
 
 class TooManyOperations(Exception):
@@ -42,9 +43,9 @@ class Ledger(TorchDispatchMode):
         return False  # nothing is compiled in a trace, and the guard costs as much as the work
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.prim.device.default and hasattr(args[0], "fake_device"):
+        if func is _DEVICE and hasattr(args[0], "fake_device"):
             return args[0].fake_device
-        if func is torch.ops.aten.add.Tensor and self._sums_tied_gradients(*args[:2]):
+        if func is _ADD and self._sums_tied_gradients(*args[:2]):
             return args[0]
         result = self._run(func, args, kwargs or {})
         # FSDP only makes views of DTensors; the whole-size tensors of their shape inference are not real.

@@ -4,7 +4,8 @@ torch's own cache of fake results takes about 300 microseconds an operation, whi
 """
 
 from collections.abc import Hashable
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,58 +13,99 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _PLAIN = (int, bool, type(None), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
-Memo = dict[Hashable, Any]
+_GROUPED_MM, _UNSAFE_VIEW = torch.ops.aten._grouped_mm.default, torch.ops.aten._unsafe_view.default
+
+
+class _Way(Enum):
+    ASK_TORCH = auto()
+    OVERWRITE = auto()  # only the first argument's values change, and a fake has none
+
+
+class _Fresh(NamedTuple):
+    """Results that each have a storage of their own."""
+
+    container: type | None  # None for a lone tensor
+    layouts: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+
+
+Memo = dict[Hashable, _Way | _Fresh]
 
 
 class _UnusualError(Exception):
     pass
 
 
-def replay(mode: FakeTensorMode, memo: Memo, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `func(*args, **kwargs)` returns under `mode`. Whatever is out of the ordinary goes to torch."""
-    if func is torch.ops.aten._grouped_mm.default:  # for experts; torch's fake version takes only bf16
-        left, right = args[:2]
-        offsets = args[2] if len(args) > 2 else kwargs.get("offs")
-        if offsets is not None and left.ndim == 2:
-            return left.new_empty(
-                (*(offsets.shape if right.ndim == 2 else ()), left.shape[0], right.shape[-1])
-            )
-    try:
-        key = func, _signature(args), _signature(tuple(kwargs.items()))
-    except _UnusualError:
-        return func(*args, **kwargs)
-    if key not in memo:
-        if _only_overwrites(func):
-            memo[key] = "self"
-        else:
-            result = func(*args, **kwargs)
-            memo[key] = _recipe(func, args, result)
-            return result
-    recipe = memo[key]
-    if recipe is None:
-        return func(*args, **kwargs)
-    if recipe == "self":
-        return args[0] if func._schema.returns else None
-    container, layouts = recipe
-    with in_kernel_invocation_manager(mode):
-        metas = [
-            torch.empty_strided(shape, stride, dtype=dtype, device=_META)
-            if offset is None
-            else args[0].as_strided(shape, stride, args[0].storage_offset() + offset)
-            for shape, stride, dtype, offset in layouts
-        ]
-    results = [FakeTensor(mode, meta, _CPU) for meta in metas]
-    return container(results) if container else results[0]
+class Replay:
+    """Gives what `func(*args, **kwargs)` returns under `mode`. Whatever is out of the ordinary goes to torch."""
+
+    def __init__(self, mode: FakeTensorMode, memo: Memo) -> None:
+        self._mode, self._memo = mode, memo
+        self._attributes = vars(FakeTensor(mode, torch.empty(0, device=_META), _CPU))
+
+    def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (func.is_view or func is _UNSAFE_VIEW) and _is_ordinary(args[0]):
+            with in_kernel_invocation_manager(self._mode):
+                views = func(*args, **kwargs)
+                return self._fake(views) if isinstance(views, Tensor) else [*map(self._fake, views)]
+        if func.namespace == "c10d":  # a collective returns its own arguments
+            with in_kernel_invocation_manager(self._mode):
+                return func(*args, **kwargs)
+        if func is _GROUPED_MM and (product := _grouped_product(*args, **kwargs)) is not None:
+            return product
+        try:
+            key = func, _signature(args), _signature(tuple(kwargs.items()))
+        except _UnusualError:
+            return func(*args, **kwargs)
+
+        recipe = self._memo.get(key)
+        if recipe is None and _only_overwrites(func):
+            recipe = self._memo[key] = _Way.OVERWRITE
+        if recipe is _Way.OVERWRITE:
+            return args[0] if func._schema.returns else None
+        if isinstance(recipe, _Fresh):
+            return self._made(recipe)
+        result = func(*args, **kwargs)
+        if recipe is None:
+            self._memo[key] = _recipe(func, args, result)
+        return result
+
+    def _made(self, recipe: _Fresh) -> Any:
+        with torch._C._DisableTorchDispatch():
+            results = [
+                self._fake(torch.empty_strided(shape, stride, dtype=dtype, device=_META))
+                for shape, stride, dtype in recipe.layouts
+            ]
+        return recipe.container(results) if recipe.container else results[0]
+
+    def _fake(self, meta: Tensor) -> Tensor:
+        """`FakeTensor(mode, meta, cpu)`, whose checks and setters would take a fifth of a trace's time."""
+        fake = Tensor._make_subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=_CPU)
+        vars(fake).update(self._attributes)
+        return fake
+
+
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor | None:
+    """For experts. torch's fake version takes only bf16."""
+    if offs is None or left.ndim != 2:
+        return None
+    groups = offs.shape if right.ndim == 2 else ()
+    return left.new_empty((*groups, left.shape[0], right.shape[-1]))
+
+
+def _is_ordinary(value: Any) -> bool:
+    return type(value) is FakeTensor and value.fake_device == _CPU and value.constant is None
 
 
 def _signature(value: Any) -> Hashable:
     kind = type(value)
-    if kind is FakeTensor and value.fake_device == _CPU and value.constant is None:
-        return value.shape, value.stride(), value.dtype
     if kind is tuple or kind is list:
         return tuple(map(_signature, value))
     if kind is float:
         return (value,)  # apart from the equal int, since it may give another dtype
+    if _is_ordinary(value):
+        return value.shape, value.stride(), value.dtype
     if isinstance(value, _PLAIN):
         return value
     raise _UnusualError
@@ -74,22 +116,14 @@ def _only_overwrites(func: Any) -> bool:
     return in_place and torch.Tag.inplace_view not in func.tags and len(func._schema.returns) < 2
 
 
-def _recipe(func: Any, args: tuple[Any, ...], result: Any) -> Any:
-    """Each result's layout, with its offset from the first argument if it is a view of that; else None."""
+def _recipe(func: Any, args: tuple[Any, ...], result: Any) -> _Way | _Fresh:
     container = type(result) if type(result) in (tuple, list) else None
-    if func._schema.is_mutable:
-        return None
-    layouts = []
-    for each in result if container else (result,):
-        if type(each) is not FakeTensor or each.fake_device != _CPU or each.constant is not None:
-            return None
+    results = result if container else (result,)
+    if func._schema.is_mutable or not all(map(_is_ordinary, results)):
+        return _Way.ASK_TORCH
+    given = {each.untyped_storage()._cdata for each in args if isinstance(each, Tensor)}
+    for each in results:
         storage = each.untyped_storage()
-        shares = [isinstance(x, Tensor) and x.untyped_storage()._cdata == storage._cdata for x in args]
-        if any(shares) and shares[0] and each.dtype == args[0].dtype:
-            offset = each.storage_offset() - args[0].storage_offset()
-        elif not any(shares) and storage.nbytes() == each.nbytes:
-            offset = None
-        else:
-            return None
-        layouts.append((each.shape, each.stride(), each.dtype, offset))
-    return container, layouts
+        if storage._cdata in given or storage.nbytes() != each.nbytes:
+            return _Way.ASK_TORCH
+    return _Fresh(container, [(each.shape, each.stride(), each.dtype) for each in results])

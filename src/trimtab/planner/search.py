@@ -15,6 +15,7 @@ from trimtab.planner.cost import Costs, ModelSize
 from trimtab.planner.footprint import Footprints
 from trimtab.planner.hardware import WORKER_HOST_BYTES, Hardware
 from trimtab.planner.layouts import allowed_layouts
+from trimtab.planner.replay import Memo
 from trimtab.planner.workload import Workload
 from trimtab.results import StageMemory
 from trimtab.training.precision import DTYPES, resolve_dtype
@@ -53,6 +54,7 @@ class Search:
         hardware: Hardware,
         workload: Workload,
         training: bool = True,
+        memo: Memo | None = None,
     ) -> None:
         workload = workload.on(hardware.is_cpu)
         self.blueprint, self.hardware, self.workload = blueprint, hardware, workload
@@ -61,9 +63,13 @@ class Search:
         size = ModelSize.of(blueprint, dtype, training)
         self.costs = Costs(size, hardware, workload)
         layer_bytes = size.frozen_layer_bytes or size.layer * size.itemsize
-        self.footprints = Footprints(
-            blueprint, hardware, dtype, config.optim if training else None, workload, layer_bytes
-        )
+        optim, memo = config.optim if training else None, {} if memo is None else memo
+        self.footprints = Footprints(blueprint, hardware, dtype, optim, workload, layer_bytes, memo)
+
+    def varied(self, config: Config, blueprint: Blueprint, workload: Workload) -> "Search":
+        """For a changed job on the same hardware. Most of its operations have shapes that are known here."""
+        training = self.footprints.optim is not None
+        return Search(config, blueprint, self.hardware, workload, training, self.footprints.memo)
 
     def best(self, config: Config) -> Layout | None:
         """Offload is a last resort: its speed depends on the host, and so does its room."""

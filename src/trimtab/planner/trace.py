@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from trimtab.planner.blank_packs import blank_packs
 from trimtab.planner.fakes import BlankWeights, PlannedDevice, planned_kernels
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
-from trimtab.planner.replay import Memo, replay
+from trimtab.planner.replay import Memo, Replay
 from trimtab.planner.workload import Step
 from trimtab.training.build import build
 from trimtab.training.engine import Engine
@@ -60,11 +59,11 @@ def trace(
     most = MOST_OPERATIONS if blueprint.family.packs else MOST_PLAIN_OPERATIONS
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     ledger = Ledger(
-        partial(replay, mode, memo),
-        1 if hardware.is_cpu else 512,
-        hardware.is_cpu,
-        Mesh.needs_groups(layout),
-        most,
+        Replay(mode, memo),
+        granule=1 if hardware.is_cpu else 512,
+        gloo=hardware.is_cpu,
+        resizes=Mesh.needs_groups(layout),
+        most_operations=most,
     )
     device = PlannedDevice(hardware, ledger)
     kernels = planned_kernels(hardware, dtype)
@@ -164,7 +163,8 @@ def _label_state(engine: Engine, ledger: Ledger, hardware: Hardware) -> None:
         away = (sharding.trained_on_host if slot.trained else sharding.frozen_on_host) and not hardware.is_cpu
         ledger.label(slot.stored().values(), HOST if away else "weights")
         if engine.optimizer and slot.trained:
-            ledger.tied_shapes |= {slot.tensor.shape} if len(slot.holders) > 1 else set()
+            if len(slot.holders) > 1:
+                ledger.tied_shapes.add(slot.tensor.shape)
             moments = engine.optimizer.state[slot]
             ledger.label((moments.first, moments.second, moments.steps), HOST if away else "optimizer")
 
