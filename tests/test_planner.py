@@ -32,11 +32,15 @@ def example(name, hardware, **settings):
     )
 
 
-def search_for(hardware="8xA100", length=512, **settings):
+def search_config(**settings):
     base = {"model.path": EXAMPLES / "small-npu" / "model", "model.overrides": {"num_hidden_layers": 12}}
-    config = load_config(
+    return load_config(
         base, {key.replace("__", "."): value for key, value in settings.items()}, needs_data=False
     )
+
+
+def search_for(hardware="8xA100", length=512, **settings):
+    config = search_config(**settings)
     blueprint = training_blueprint(config)
     return Search(config, blueprint, find_hardware(config, None, hardware), Workload.assumed(config, length))
 
@@ -105,7 +109,7 @@ def test_shortcuts_give_what_a_whole_trace_by_torch_alone_gives(layout, settings
     assert quick.peak_bytes == whole.peak_bytes
     assert quick.offloaded_bytes == whole.offloaded_bytes
     floor = search.costs.floor(layout, 0)
-    assert floor[0] <= whole.peak_bytes and floor[1] <= whole.offloaded_bytes
+    assert floor.device <= whole.peak_bytes and floor.host <= whole.offloaded_bytes
 
 
 def test_frozen_weights_get_no_gradient_master_copy_or_optimizer_state():
@@ -160,6 +164,20 @@ def test_its_full_fine_tuning_is_refused_with_lora_offered():
     assert [(offer.settings, offer.changes_result) for offer in plan.alternatives] == [
         ({"train.method": "lora"}, True)
     ]
+
+
+def test_when_nothing_fits_the_leanest_layout_is_shown():
+    settings = {"train__method": "full", "train__batch_size": 4, "parallel__pipeline": 1}
+    search = search_for("2x8GiB", length=2048, **settings)
+    config = search_config(**settings, train__micro_tokens=2048)
+    held = {
+        layout: search.outcome(config, layout).fullest.peak_bytes
+        for layout in (
+            Layout((12,), 2, recompute="full", micro_tokens=2048),
+            *(Layout((12,), 1, 2, 2, zero, recompute="full", micro_tokens=2048) for zero in (1, 2, 3)),
+        )
+    }
+    assert search.leanest(config) == min(held, key=held.get)
 
 
 def test_in_four_bits_with_activations_offloaded_it_fits_one_card():

@@ -21,7 +21,8 @@ from trimtab.data.outline import Outline
 from trimtab.data.packing import packs
 from trimtab.ops.attention import span_attention
 from trimtab.parallel.pipeline import Pipeline
-from trimtab.planner.workload import KEY_COST, Batches, PackSize
+from trimtab.planner.pack_sizes import PackSize
+from trimtab.planner.workload import KEY_COST, Batches
 
 SHARING = Packing("prefixes")
 

@@ -52,6 +52,15 @@ class Layout:
     def devices(self) -> int:
         return self.stages * self.data * self.tensor
 
+    @property
+    def fetches_weights(self) -> bool:
+        """Whether a unit's weights are brought from other ranks or from the host for each pass."""
+        return (self.zero == 3 and self.shards > 1) or "weights" in self.offload
+
+    @property
+    def offloads_state(self) -> bool:
+        return "weights" in self.offload or "optimizer" in self.offload
+
     def cut(self, stage: int) -> StageCut:
         start, count = [0, *accumulate(self.stage_layers)][stage], self.stage_layers[stage]
         recomputed = self.recompute if isinstance(self.recompute, int) else count * (self.recompute == "full")

@@ -47,13 +47,13 @@ class Mesh:
         # FSDP's meshes: `alone` shards nothing, and serves to offload.
         self.sharded: DeviceMesh | None = None
         self.alone: DeviceMesh | None = None
-        if casts or (layout.zero and layout.data > 1) or {"weights", "optimizer"} & set(layout.offload):
+        if casts or (layout.zero and layout.data > 1) or layout.offloads_state:
             self.alone = self._device_mesh([self._group(grid.reshape(-1, 1), always=True)])
             self.sharded = self._fsdp_mesh(torch.tensor(grid[self.stage, :, :, tensor_rank].tolist()))
 
     @staticmethod
     def needs_groups(layout: Layout) -> bool:
-        return layout.devices > 1 or bool({"weights", "optimizer"} & set(layout.offload))
+        return layout.devices > 1 or layout.offloads_state
 
     def neighbour(self, offset: int) -> int:
         """The global rank at the same place in the stage `offset` further on."""

@@ -1,7 +1,7 @@
 """What would make a job fit that does not. Each offer is traced; none is ever applied."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.config import Config, flatten, updated
 from trimtab.models.blueprint import Blueprint
@@ -16,8 +16,14 @@ HOW_KEYS = (
     ("parallel.tensor", "parallel.pipeline", "parallel.zero"),
     ("parallel.offload",),
 )
+MOST_OFFERS = 3  # of those that keep the result
 SHORTEST = 16
 LENGTH_TRIES = 6
+
+
+class _Offer(NamedTuple):
+    seconds: float  # by the cost model
+    alternative: Alternative
 
 
 def layout_settings(layout: Layout) -> dict[str, Any]:
@@ -44,7 +50,8 @@ def alternatives(config: Config, search: Search, shown: Outcome) -> tuple[list[A
         other = search.varied(changed, blueprint, search.workload)
         offer = _offer(changed, other, ()) or (_offer(changed, other, freed) if freed else None)
         if offer:
-            found.append(Alternative(change | offer[1].settings, True, offer[1].process_bytes))
+            how = offer.alternative
+            found.append(Alternative(change | how.settings, True, how.process_bytes))
             if "train.method" in change:  # 4 bits on top of that would be a greater change
                 break
     longest = _longest(config, search, shown)
@@ -59,8 +66,9 @@ def _same_result(config: Config, search: Search) -> list[Alternative]:
         return []
     singles = dict.fromkeys(keys for group in HOW_KEYS if (keys := _fixed_keys(config, (group,))))
     offers = [offer for keys in singles if (offer := _offer(config, search, keys))] + [everything]
-    offers.sort(key=lambda offer: (offer[0], len(offer[1].settings)))
-    return list({offer.arguments: offer for _, offer in offers}.values())[:3]
+    offers.sort(key=lambda offer: (offer.seconds, len(offer.alternative.settings)))
+    distinct = {offer.alternative.arguments: offer.alternative for offer in offers}
+    return list(distinct.values())[:MOST_OFFERS]
 
 
 def _fixed_keys(config: Config, groups: tuple[tuple[str, ...], ...]) -> tuple[str, ...]:
@@ -68,8 +76,8 @@ def _fixed_keys(config: Config, groups: tuple[tuple[str, ...], ...]) -> tuple[st
     return tuple(dict.fromkeys(key for group in groups for key in group if settings[key] != "auto"))
 
 
-def _offer(config: Config, search: Search, freed: tuple[str, ...]) -> tuple[float, Alternative] | None:
-    """The best layout with some of the user's keys left to the planner, and its cost."""
+def _offer(config: Config, search: Search, freed: tuple[str, ...]) -> _Offer | None:
+    """The best layout with some of the user's keys left to the planner."""
     loose = updated(config, dict.fromkeys(freed, "auto"))
     layout = search.best(loose)
     if layout is None:
@@ -77,7 +85,7 @@ def _offer(config: Config, search: Search, freed: tuple[str, ...]) -> tuple[floa
     given, chosen = flatten(config), layout_settings(layout)
     settings = {key: chosen[key] for key in freed if chosen[key] != given[key]}
     held = search.outcome(loose, layout).fullest.process_bytes
-    return search.costs.seconds(layout), Alternative(settings, False, held)
+    return _Offer(search.costs.seconds(layout), Alternative(settings, False, held))
 
 
 def _result_changes(config: Config, search: Search) -> Iterator[dict[str, Any]]:
@@ -109,7 +117,8 @@ def _longest(config: Config, search: Search, shown: Outcome) -> tuple[int, int] 
     for attempt in range(LENGTH_TRIES):
         if high - low <= max(1, low // 100):
             break
-        linear = high_bytes > max(low_bytes, search.hardware.budget) and attempt != 3
+        # One try halves the interval, in case interpolation is creeping in from one side.
+        linear = high_bytes > max(low_bytes, search.hardware.budget) and attempt != LENGTH_TRIES // 2
         share = (search.hardware.budget - low_bytes) / (high_bytes - low_bytes) if linear else 0.5
         length = min(max(low + int((high - low) * share), low + max(1, low // 100)), high - 1)
         outcome = at(length)

@@ -6,7 +6,7 @@ import torch
 
 from trimtab.batch import LastLayer, Pack, Runs, Spans, Trunk
 from trimtab.data.packing import padded
-from trimtab.planner.workload import PackSize, Step
+from trimtab.planner.pack_sizes import PackSize, Step
 
 
 def blank_packs(step: Step, multiple: int, on_cpu: bool) -> list[Pack]:
@@ -26,9 +26,10 @@ def _pack(size: PackSize, multiple: int, on_cpu: bool, ancestors: tuple[Trunk, .
     own = [range(held, held + tokens)[start : start + longest] for start in range(0, tokens, longest)]
     keys: list[Runs] = [(range(held), run) if held else (run,) for run in own]
     # An accelerator copies every borrowed key. A CPU copies none, and one block shows what borrowing costs it.
-    if (missing := size.borrowed - held * len(own)) > 0 and len(own) > on_cpu:
+    if (missing := size.borrowed - held * len(own)) > 0 and len(own) >= (2 if on_cpu else 1):
         whole, rest = divmod(min(missing, longest) if on_cpu else missing, held + tokens)
-        keys[-1] = (*[range(held + tokens)] * whole, *[range(rest)] * bool(rest), *keys[-1])
+        more = [range(held + tokens)] * whole + ([range(rest)] if rest else [])
+        keys[-1] = (*more, *keys[-1])
 
     def spans(lengths: list[int]) -> Spans:
         return replace(Spans.of(lengths, keys=keys), ancestors=ancestors, trunk=trunk)

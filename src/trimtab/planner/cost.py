@@ -5,6 +5,7 @@ Neither decides whether a job fits: only a trace does. docs/planning.md explains
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -70,6 +71,13 @@ class ModelSize:
         )
 
 
+class Floor(NamedTuple):
+    """Bytes that a rank must hold, whatever else it does."""
+
+    device: float
+    host: float
+
+
 @dataclass(frozen=True)
 class Costs:
     size: ModelSize
@@ -85,12 +93,8 @@ class Costs:
         charged = tokens + passes * PASS_TOKENS[card.traits.kind]
         rate = EFFICIENCY * (card.fp32_flops if size.itemsize == 4 else card.flops) * layout.tensor
         linear = 2 * size.layer * charged / rate
-        attention = (
-            2
-            * size.attention_width
-            * sum(pack.tokens * (pack.longest + 2 * pack.held) for pack in run)
-            / rate
-        )
+        pairs = sum(pack.tokens * (pack.longest + 2 * pack.held) for pack in run)
+        attention = 2 * size.attention_width * pairs / rate
         exchange = 4 * self._traffic(tokens * size.hidden * size.itemsize, layout.tensor, 1, passes)
         products = 3 if size.trains_base else 2  # forward, the input's gradient, and the weight's
 
@@ -98,31 +102,25 @@ class Costs:
         for stage in range(layout.stages):
             cut = layout.cut(stage)
             count = len(cut.layers)
-            again = cut.recomputed * (linear + attention + exchange) + cut.selective * count * (
-                0.7 * linear + exchange / 2
-            )
+            again = cut.recomputed * (linear + attention + exchange)
+            if cut.selective:  # the feed-forward block alone
+                again += count * (0.7 * linear + exchange / 2)
             head = cut.last * products * 2 * size.head * charged / rate
             time = count * (products * linear + 3.5 * attention + 2 * exchange) + again + head
             slowest = max(slowest, time + self._moving(layout, stage, passes, tokens))
         return slowest * (passes + layout.stages - 1) / passes
 
-    def floor(self, layout: Layout, stage: int) -> tuple[float, float]:
-        """Bytes that a stage's rank must hold on its device and on the host, whatever else it does."""
+    def floor(self, layout: Layout, stage: int) -> Floor:
         size, in_flight = self.size, layout.stages - stage
         frozen, trained = self._weights(layout, stage)
         frozen /= layout.shards if layout.zero == 3 else 1
         state = 12 * trained / layout.shards  # weights and two moments
-        tokens = [
-            pack.tokens for pack in self.workload.train.worst(layout.data, layout.micro_tokens, in_flight)[0]
-        ]
+        tokens = self._worst_tokens(layout, stage)
         kept = self._kept(layout, stage) * max(sum(tokens[:in_flight]), *tokens)
         working = 0.0
-        if (
-            layout.cut(stage).recomputed == layout.stage_layers[stage]
-        ):  # a layer's worth, made again in backward
-            working = (
-                (size.attention_kept + size.feed_forward_kept) * size.itemsize * tokens[0] / layout.tensor
-            )
+        if layout.cut(stage).recomputed == layout.stage_layers[stage]:
+            layer = size.attention_kept + size.feed_forward_kept  # made again in backward
+            working = layer * size.itemsize * tokens[0] / layout.tensor
 
         offload = () if self.hardware.is_cpu else layout.offload
         state_away = "optimizer" in offload or ("weights" in offload and size.trains_base)
@@ -130,12 +128,22 @@ class Costs:
         # In a step's only micro-batch, gradients appear as activations go.
         gradients, activations = state / 3 * (not state_away), kept * ("activations" not in offload) + working
         passing = gradients + activations if len(tokens) > in_flight else max(gradients, activations)
-        return frozen * ("weights" not in offload) + state * (not state_away) + passing, host
+        return Floor(frozen * ("weights" not in offload) + state * (not state_away) + passing, host)
 
-    def gathered(self, layout: Layout) -> float:
-        """Roughly what fetching weights a unit at a time adds to the floor."""
-        fetches = (layout.zero == 3 and layout.shards > 1) or "weights" in layout.offload
-        return 2 * max(self.size.layer, self.size.head) * self.size.itemsize / layout.tensor * fetches
+    def gathered(self, layout: Layout, stage: int) -> float:
+        """Roughly what the whole copies of sharded or offloaded weights add to the floor."""
+        size = self.size
+        if layout.fetches_weights:  # the unit that runs, and the next
+            return 2 * max(size.layer, size.head) * size.itemsize / layout.tensor
+        if layout.shards == 1 and not layout.offloads_state:
+            return 0
+        # Below ZeRO 3, trained weights stay gathered through a step. ZeRO 1 also sums whole gradients.
+        sums = layout.zero == 1 and not layout.offloads_state and len(self._worst_tokens(layout, stage)) > 1
+        return self._weights(layout, stage)[1] * ((size.itemsize if size.trains_base else 4) + 4 * sums)
+
+    def _worst_tokens(self, layout: Layout, stage: int) -> list[int]:
+        steps = self.workload.train.worst(layout.data, layout.micro_tokens, layout.stages - stage)
+        return [pack.tokens for pack in steps[0]]
 
     def _weights(self, layout: Layout, stage: int) -> tuple[float, float]:
         """Frozen bytes and trained parameters of a rank, before ZeRO."""

@@ -20,9 +20,10 @@ from trimtab.parallel.layout import Layout, StageCut
 from trimtab.planner.hardware import WORKER_HOST_BYTES, Hardware
 from trimtab.planner.images import image_allowance
 from trimtab.planner.ledger import KINDS
+from trimtab.planner.pack_sizes import Step
 from trimtab.planner.replay import Memo
 from trimtab.planner.trace import Trace, trace
-from trimtab.planner.workload import Step, Workload
+from trimtab.planner.workload import Workload
 from trimtab.results import StageMemory
 
 SHORT = 3  # a first, a middle and a last layer
@@ -99,9 +100,7 @@ class Footprints:
 
     def _prefetch(self, layout: Layout) -> dict[str, int]:
         """An accelerator gathers the next unit during backward. A CPU does not, so no trace shows it."""
-        if self.hardware.is_cpu or not (
-            (layout.zero == 3 and layout.shards > 1) or "weights" in layout.offload
-        ):
+        if self.hardware.is_cpu or not layout.fetches_weights:
             return {}
         return {"prefetch": int(self.layer_bytes * layout.recompute_group / layout.tensor)}
 

@@ -1,12 +1,12 @@
 """Resolving every `auto`: the cheapest layout, by the cost model, whose trace fits."""
 
-import heapq
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 from trimtab.config import Config
 from trimtab.models.blueprint import Blueprint
@@ -44,6 +44,18 @@ class Outcome:
         return max(self.stages, key=lambda stage: stage.process_bytes)
 
 
+class _Candidate(NamedTuple):
+    """A layout in all but its recompute. They sort cheapest first."""
+
+    least_seconds: float
+    number: int  # settles ties
+    recomputes: list[Layout]  # from the least that its floor allows to the most
+
+    @property
+    def leanest(self) -> Layout:
+        return self.recomputes[-1]
+
+
 class Search:
     """One model, precision, data and hardware. Traces are kept, so asking with other `auto`s is cheap."""
 
@@ -73,15 +85,15 @@ class Search:
 
     def best(self, config: Config) -> Layout | None:
         """Offload is a last resort: its speed depends on the host, and so does its room."""
-        for frames in self._rounds(config):
-            if found := self._cheapest(config, frames):
+        for layouts in self._rounds(config):
+            if found := self._cheapest(config, layouts):
                 return found
         return None
 
     def leanest(self, config: Config) -> Layout:
         """What to show when nothing fits. Offload that was not asked for would hide where the memory goes."""
-        frames = next(self._rounds(config))
-        return min((self._recomputes(config, frame)[-1] for frame in frames), key=self._leanness)
+        layouts = next(self._rounds(config))
+        return min((self._recomputes(config, layout)[-1] for layout in layouts), key=self._leanness)
 
     def outcome(self, config: Config, layout: Layout) -> Outcome:
         stages = [self.footprints.stage(layout, stage) for stage in range(layout.stages)]
@@ -91,40 +103,38 @@ class Search:
 
     def _ends_fit(self, layout: Layout) -> bool:
         """The first stage or the last is nearly always the fullest."""
-        ends = dict.fromkeys((0, layout.stages - 1))
-        return all(
-            self.footprints.stage(layout, stage).process_bytes <= self.hardware.budget for stage in ends
-        )
+        ends = (self.footprints.stage(layout, stage) for stage in _ends(layout))
+        return all(end.process_bytes <= self.hardware.budget for end in ends)
 
-    def _cheapest(self, config: Config, frames: Sequence[Layout]) -> Layout | None:
-        """Best first: a frame is queued at the cost of the least recompute that its floor allows."""
-        queue = []
-        for number, frame in enumerate(frames):
-            options = self._recomputes(config, frame)
-            least = bisect_left(options, True, key=lambda layout: self._might_fit(config, layout))
-            if least < len(options):
-                queue.append((self.costs.seconds(options[least]), number, options[least:]))
-        heapq.heapify(queue)
+    def _cheapest(self, config: Config, layouts: Sequence[Layout]) -> Layout | None:
+        """Best first, until no candidate that is left can be cheaper, or the effort is spent."""
+        queue = deque(sorted(self._candidates(config, layouts)))
         best: Layout | None = None
         best_seconds = math.inf
         failed: list[Layout] = []
         limit = self.footprints.operations + EFFORT
         while self.footprints.operations < limit:
-            while queue and any(_needs_more(queue[0][2][-1], other) for other in failed):
-                heapq.heappop(queue)
-            if not queue or queue[0][0] >= best_seconds:
+            while queue and any(_needs_more(queue[0].leanest, other) for other in failed):
+                queue.popleft()
+            if not queue or queue[0].least_seconds >= best_seconds:
                 return best
-            options = heapq.heappop(queue)[2]
-            found = self._least_recompute(config, options)
+            candidate = queue.popleft()
+            found = self._least_recompute(config, candidate.recomputes)
             if found is None:
-                failed.append(options[-1])
+                failed.append(candidate.leanest)
             elif (seconds := self._seconds(config, found)) < best_seconds:
                 best, best_seconds = found, seconds
         if best is None and queue:
-            return self._least_recompute(
-                config, min(queue, key=lambda entry: self._leanness(entry[2][-1]))[2]
-            )
+            last_resort = min(queue, key=lambda candidate: self._leanness(candidate.leanest))
+            return self._least_recompute(config, last_resort.recomputes)
         return best
+
+    def _candidates(self, config: Config, layouts: Sequence[Layout]) -> Iterator[_Candidate]:
+        for number, layout in enumerate(layouts):
+            options = self._recomputes(config, layout)
+            least = bisect_left(options, True, key=lambda option: self._might_fit(config, option))
+            if least < len(options):
+                yield _Candidate(self.costs.seconds(options[least]), number, options[least:])
 
     def _seconds(self, config: Config, layout: Layout) -> float:
         tensors = self.outcome(config, layout).fullest.peak_bytes
@@ -145,20 +155,21 @@ class Search:
             return None
         return options[bisect_left(options, True, least + 1, len(options) - 1, key=fits)]
 
-    def _recomputes(self, config: Config, frame: Layout) -> list[Layout]:
+    def _recomputes(self, config: Config, layout: Layout) -> list[Layout]:
         """From the least recompute to the most."""
         setting, group = config.train.recompute, config.train.recompute_group
         choices: list[str | int] = [setting]
         if setting == "auto":
-            choices = ["none", *range(group, max(frame.stage_layers), group), "full"]
-        return [replace(frame, recompute=choice, recompute_group=group) for choice in choices]
+            choices = ["none", *range(group, max(layout.stage_layers), group), "full"]
+        return [replace(layout, recompute=choice, recompute_group=group) for choice in choices]
 
     def _rounds(self, config: Config) -> Iterator[list[Layout]]:
+        """The layouts without offload, then those with it. Their recompute is still to be chosen."""
         layouts = allowed_layouts(config, self.blueprint, self.costs.size, self.hardware)
-        rounds: Sequence[Sequence[tuple[str, ...]]] = [[()], OFFLOADS]
+        rounds: list[Sequence[tuple[str, ...]]] = [[()]] if self.hardware.is_cpu else [[()], OFFLOADS]
         if config.parallel.offload != "auto":
             rounds = [[tuple(dict.fromkeys(config.parallel.offload))]]
-        for offloads in rounds[: 1 if self.hardware.is_cpu else None]:
+        for offloads in rounds:
             yield [
                 replace(layout, offload=offload, micro_tokens=tokens)
                 for layout, offload in product(layouts, offloads)
@@ -183,19 +194,17 @@ class Search:
         return list(choices.values())
 
     def _might_fit(self, config: Config, layout: Layout) -> bool:
-        tensors = int(self._floor(layout))
+        tensors = int(max(self.costs.floor(layout, stage).device for stage in _ends(layout)))
         process = tensors + sum(self.hardware.allowances(layout, tensors).values())
         return process <= self.hardware.budget and self._host_fits(config, layout, self._host_floor(layout))
-
-    def _floor(self, layout: Layout) -> float:
-        return max(self.costs.floor(layout, stage)[0] for stage in {0, layout.stages - 1})
 
     def _host_floor(self, layout: Layout) -> float:
         """Of the first node."""
         ranks = Counter(rank // (layout.data * layout.tensor) for rank in range(self.hardware.per_node))
-        place = 0 if self.hardware.is_cpu else 1
-        own = 0 if self.hardware.is_cpu else WORKER_HOST_BYTES
-        return sum((self.costs.floor(layout, stage)[place] + own) * count for stage, count in ranks.items())
+        floors = [(self.costs.floor(layout, stage), count) for stage, count in ranks.items()]
+        if self.hardware.is_cpu:
+            return sum(floor.device * count for floor, count in floors)
+        return sum((floor.host + WORKER_HOST_BYTES) * count for floor, count in floors)
 
     def _host_fits(self, config: Config, layout: Layout, needed: float) -> bool:
         if config.parallel.offload == "auto" and layout.offload:
@@ -204,8 +213,13 @@ class Search:
 
     def _leanness(self, layout: Layout) -> tuple[float, int, float]:
         """Floors within a few percent count as equal, so that nothing slow is chosen for a trifle."""
-        floor = self._floor(layout) + self.costs.gathered(layout)
-        return round(floor / self.hardware.budget * 25), layout.micro_tokens, self.costs.seconds(layout)
+        costs = self.costs
+        floor = max(costs.floor(layout, end).device + costs.gathered(layout, end) for end in _ends(layout))
+        return round(floor / self.hardware.budget * 25), layout.micro_tokens, costs.seconds(layout)
+
+
+def _ends(layout: Layout) -> list[int]:
+    return sorted({0, layout.stages - 1})
 
 
 def _needs_more(layout: Layout, failed: Layout) -> bool:

@@ -24,8 +24,8 @@ from trimtab.planner.blank_packs import blank_packs
 from trimtab.planner.fakes import BlankWeights, PlannedDevice, planned_kernels
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
+from trimtab.planner.pack_sizes import Step
 from trimtab.planner.replay import Memo, Replay
-from trimtab.planner.workload import Step
 from trimtab.training.build import build
 from trimtab.training.engine import Engine
 from trimtab.training.saving import joined

@@ -1,71 +1,23 @@
 """The sizes of a job's data, and the worst micro-batches that they lead to."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
-from trimtab.batch import Packing, finishing_order
+from trimtab.batch import Packing
 from trimtab.config import Config
 from trimtab.data import Corpus, Examples
-from trimtab.data.dealing import MicroBatch, deal, in_order, room_below
+from trimtab.data.dealing import deal, in_order, room_below
 from trimtab.data.order import batches, step_count
 from trimtab.data.outline import Entry, Outline
 from trimtab.models.blueprint import Blueprint
 from trimtab.models.families import rotates_by_length
+from trimtab.planner.pack_sizes import PackSize, Step, worst_flat, worst_trees
 
 DEALT_EXAMPLES = 8192  # past this many, a job's packs are bounded rather than all worked out
 KEY_COST = 1 / 6  # a key and its value, of what a token keeps in a layer, in a model with no grouped heads
-
-
-class PackSize(NamedTuple):
-    tokens: int
-    longest: int  # of its spans
-    supervised: int
-    queries: int  # of the last layer
-    borrowed: int = 0  # keys, summed over its spans
-    held: int = 0  # tokens in the trunks above it
-    depth: int = 0
-    trunk: bool = False
-
-    @classmethod
-    def of(cls, batch: MicroBatch, depth: int) -> "PackSize":
-        parts = [(entry, new) for entry, new in batch.parts() if new.stop > batch.start]
-        tokens = sum(len(new) for _, new in parts)
-        learned = [
-            [
-                rows
-                for run in entry.supervised
-                if (rows := range(max(run.start, batch.start), min(run.stop, new.stop)))
-            ]
-            for entry, new in parts
-        ]
-        spans, queries, first = batch.spans(), 0, math.inf
-        longest = max(map(len, spans), default=0)
-        # Backwards, since an example may supervise rows that an earlier one computes.
-        for runs, (_, new) in zip(learned[::-1], parts[::-1], strict=True):
-            first = min(first, runs[0].start) if runs else first
-            if new and new.start == spans[-1].start:
-                span = spans.pop()
-                queries += int(min(max(span.stop - first, 1), len(span)))
-                first = first if first < span.start else math.inf
-        return cls(
-            tokens=tokens,
-            longest=longest,
-            # A shared row counts once, unless examples part ways there.
-            supervised=min(sum(len(rows) for runs in learned for rows in runs), tokens + len(parts)),
-            queries=queries,
-            borrowed=batch.borrowed_keys,
-            held=batch.start,
-            depth=depth,
-            trunk=batch.stop is not None,
-        )
-
-
-Step = tuple[PackSize, ...]
 
 
 @dataclass(frozen=True)
@@ -108,7 +60,7 @@ class Batches:
         key = ranks, micro_tokens, in_flight
         if key not in self._worst:
             runs = self.dealt(ranks, micro_tokens)
-            steps = [_worst_flat(runs, in_flight), *_worst_trees(runs, in_flight, self.packing.key_cost)]
+            steps = [worst_flat(runs, in_flight), *worst_trees(runs, in_flight, self.packing.key_cost)]
             if not self.complete:
                 steps = [self._to_the_brim(step, ranks, micro_tokens, in_flight) for step in steps]
             self._worst[key] = tuple(dict.fromkeys(steps))
@@ -129,58 +81,6 @@ class Batches:
             return step
         count = min(in_flight + 1, -(-most // step[0].tokens))
         return step + step[-1:] * (count - len(step))
-
-
-def _worst_flat(runs: Sequence[Step], in_flight: int) -> Step:
-    """It ends with a micro-batch that runs when gradients exist already, if real steps have such a one."""
-    everything = [size for run in runs for size in run]
-    if in_flight == 1:
-        later = [size for run in runs for size in run[1:]]
-        worst: Sequence[PackSize] = [max(run[0] for run in runs), *([max(later)] if later else [])]
-    else:
-        windows = (run[start : start + in_flight + 1] for run in runs for start in range(len(run)))
-        worst = max(windows, key=lambda window: (sum(size.tokens for size in window), len(window)))
-        worst = worst if max(worst).tokens == max(everything).tokens else [*worst, max(everything)]
-    longest, supervised, queries = (max(size[column] for size in everything) for column in (1, 2, 3))
-    borrowed = max((size.borrowed for size in everything if not size.held), default=0)
-    counts = [max(size.tokens, 2) for size in worst]
-    return tuple(
-        PackSize(count, max(2, min(longest, count)), min(supervised, count), min(queries, count), borrowed)
-        for count in counts
-    )
-
-
-def _worst_trees(runs: Sequence[Step], in_flight: int, key_cost: float) -> Iterator[Step]:
-    """The moments with the most tokens, the most with copied keys, and the most in trunks, which recompute keeps."""
-    moments = [
-        moment for run in runs if any(size.trunk for size in run) for moment in _moments(run, in_flight)
-    ]
-    if not moments:
-        return
-    fullest = max(moments, key=lambda step: sum(size.tokens for size in step))
-    deepest = max(moments, key=lambda step: (sum(size.tokens * size.trunk for size in step), max(step)))
-    costliest = max(moments, key=lambda step: sum(size.tokens + key_cost * size.borrowed for size in step))
-    below = [size for moment in moments for size in moment if not size.trunk]
-    supervised, queries = max(size.supervised for size in below), max(size.queries for size in below)
-    for moment in dict.fromkeys((fullest, costliest, deepest)):
-        step = tuple(
-            size
-            if size.trunk
-            else size._replace(supervised=min(supervised, size.tokens), queries=min(queries, size.tokens))
-            for size in moment
-        )
-        yield step if step[-1].trunk else (*step, step[-1])  # once more, when gradients exist
-
-
-def _moments(run: Step, in_flight: int) -> Iterator[Step]:
-    """The micro-batches that are in memory as a backward pass begins, where there is a trunk among them."""
-    unfinished = dict(enumerate(run))
-    for index, needed in finishing_order([size.depth for size in run]):
-        begun = min(needed + in_flight - 1, len(run))
-        moment = tuple(islice(unfinished.values(), begun - (len(run) - len(unfinished))))
-        if not run[index].trunk and any(size.trunk for size in moment):
-            yield moment
-        del unfinished[index]
 
 
 @dataclass(frozen=True)
