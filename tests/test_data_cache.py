@@ -14,7 +14,7 @@ from tiny_tokenizer import CHATML, build_tokenizer
 
 from trimtab.config import DataConfig
 from trimtab.data import load_corpus, reader
-from trimtab.data.batches import BatchTokeniser
+from trimtab.data.tokenising import BatchTokeniser
 from trimtab.errors import InputError, TrimtabError
 
 ROWS = [{"question": f"Say {number}", "answer": f"It is {number}."} for number in range(40)]

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, BatchEncoding
 
 import trimtab
 from trimtab import InputError, TrimtabError
-from trimtab.compat.plain import with_tensors
+from trimtab.compat.nested import with_tensors
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 

@@ -56,9 +56,7 @@ class Name(NamedTuple):
 class Checkpoint:
     folder: Path
     args: dict[str, Any]  # the flags that it was saved with; some converters leave none
-    shards: dict[
-        Name, tuple[StoredTensor, ...]
-    ]  # by tensor-parallel rank; layers are numbered over all stages
+    shards: dict[Name, tuple[StoredTensor, ...]]  # by tensor-parallel rank; layers count over all stages
 
     @property
     def has_base(self) -> bool:

@@ -101,10 +101,8 @@ def _laid_out(name: Name, shards: tuple[StoredTensor, ...], sizes: Sizes) -> dic
 def _deal(name: Name, fused: Joined, sizes: Sizes) -> list[Joined]:
     """The rows come in groups. For each KV head: its queries, key and value. For each shard: gate, then up."""
     if name.module == QKV:
-        groups, widths = (
-            sizes.kv_heads,
-            [sizes.heads // sizes.kv_heads * sizes.head_dim, *[sizes.head_dim] * 2],
-        )
+        queries = sizes.heads // sizes.kv_heads * sizes.head_dim
+        groups, widths = sizes.kv_heads, [queries, sizes.head_dim, sizes.head_dim]
     else:
         groups, widths = len(fused.parts), [fused.parts[0].shape[0] // 2] * 2
     if groups * sum(widths) != fused.shape[0]:

@@ -10,14 +10,12 @@ import torch
 from torch import Tensor
 
 from trimtab.checkpoint.bitsandbytes import QuantizedWeight, group_quantized
-from trimtab.checkpoint.chunks import CHUNK_ELEMENTS, chunk_rows, row_runs
+from trimtab.checkpoint.chunks import CHUNK_ELEMENTS, row_runs
 from trimtab.checkpoint.torch_file import read_torch_header
 from trimtab.checkpoint.views import View
 from trimtab.errors import InputError, nearest
 from trimtab.ops.four_bit import Reader
 from trimtab.ops.tensor_file import StoredTensor, read_header
-
-__all__ = ["CHUNK_ELEMENTS", "WeightFiles", "chunk_rows", "find_tensors"]
 
 
 class WeightFiles:

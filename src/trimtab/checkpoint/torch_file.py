@@ -52,9 +52,8 @@ def read_records(file: Path, stream: BinaryIO) -> dict[str, Record]:
                 if entry.filename.endswith("/byteorder") and archive.read(entry) != b"little":
                     raise InputError(f"{file} was written on a big-endian machine. {_CONVERT}")
                 if entry.compress_type == zipfile.ZIP_STORED:
-                    stream.seek(
-                        entry.header_offset + 26
-                    )  # a local header ends with the lengths of two fields
+                    # A local header ends with the lengths of two fields.
+                    stream.seek(entry.header_offset + 26)
                     lengths = struct.unpack("<HH", stream.read(4))
                     name = entry.filename.partition("/")[2]
                     records[name] = Record(stream.tell() + sum(lengths), entry.file_size, entry.CRC)

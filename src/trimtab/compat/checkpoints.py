@@ -1,12 +1,9 @@
 """The engine's checkpoints: DeepSpeed's folders and `latest` file, around trimtab's own format."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from trimtab.checkpoint import durable, sharded
 from trimtab.checkpoint.manifest import NAME, DamagedError, Manifest
@@ -82,37 +79,6 @@ def load(core: Core, folder: Path, manifest: Manifest, moments: bool, strict: bo
     for slot, part in untrained.values():
         if part.local.dtype != slot.local.dtype:
             slot.local.copy_(part.local.view(torch.float32))
-
-
-def whole_state(model: nn.Module, core: Core, dtype: torch.dtype, keep: bool = True) -> dict[str, Tensor]:
-    """The state dict on the host, gathered a tensor at a time. Tied weights stay one tensor."""
-    made: dict[int, Tensor] = {}
-    state = model.state_dict(keep_vars=True)
-    for value in state.values():
-        if isinstance(value, Tensor) and id(value) not in made:
-            whole = value.detach().to(dtype) if value.requires_grad else value.detach()
-            if isinstance(whole, DTensor):
-                whole = cast(DTensor, whole.to(core.device.torch_device)).full_tensor()
-            made[id(value)] = whole.to("cpu", copy=True) if keep else torch.empty(0)
-    return {name: made.get(id(value), value) for name, value in state.items()}
-
-
-def write_state(state: dict[str, Tensor], path: Path) -> None:
-    draft = durable.draft_of(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix == ".safetensors":  # which holds a tied weight once
-            first = {id(tensor): name for name, tensor in reversed(state.items())}
-            safetensors.torch.save_file(
-                {name: state[name] for name in first.values()}, draft, {"format": "pt"}
-            )
-        else:
-            torch.save(state, draft)
-        durable.commit(draft, path)
-    except OSError as error:
-        raise TrimtabError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or write elsewhere."
-        ) from error
 
 
 def _untrained(core: Core) -> list[Slot]:

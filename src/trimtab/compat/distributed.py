@@ -65,6 +65,14 @@ def init_distributed(
     return try_collective(device)
 
 
+def leave_process_group() -> list[str]:
+    """Under a launcher, merely making TrainingArguments makes one."""
+    if not dist.is_initialized():
+        return []
+    dist.destroy_process_group()
+    return ["The script's process group is closed, since training makes its own."]
+
+
 def local_rank(rank: int) -> int:
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])

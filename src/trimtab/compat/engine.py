@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 
 from trimtab.compat import checkpoints
 from trimtab.compat.distributed import local_rank
-from trimtab.compat.plain import decoded, encoded, with_tensors
+from trimtab.compat.nested import with_tensors
+from trimtab.compat.plain import decoded, encoded
 from trimtab.compat.settings import THRESHOLD, Settings
+from trimtab.compat.whole_state import whole_state, write_state
 from trimtab.errors import InputError
 from trimtab.parallel.in_place import InPlaceSharding
 from trimtab.terminal import note
@@ -161,7 +163,7 @@ class Engine(nn.Module):
 
     def module_state_dict(self) -> dict[str, Tensor]:
         """Whole tensors on the host, in the engine's dtype. At stage 3 every rank must call it."""
-        return checkpoints.whole_state(self.module, self._core, self.dtype)
+        return whole_state(self.module, self._core, self.dtype)
 
     def save_16bit_model(
         self,
@@ -170,14 +172,14 @@ class Engine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Rank 0 writes `module_state_dict()`, as safetensors if the name ends so."""
-        state = checkpoints.whole_state(self.module, self._core, self.dtype, keep=self.global_rank == 0)
+        state = whole_state(self.module, self._core, self.dtype, keep=self.global_rank == 0)
         weights = self.module.named_parameters(remove_duplicate=False)
         left_out = {
             name for name, weight in weights if exclude_frozen_parameters and not weight.requires_grad
         }
         if self.global_rank == 0:
             kept = {name: tensor for name, tensor in state.items() if name not in left_out}
-            checkpoints.write_state(kept, Path(save_dir, save_filename))
+            write_state(kept, Path(save_dir, save_filename))
         return True
 
     def is_gradient_accumulation_boundary(self) -> bool:

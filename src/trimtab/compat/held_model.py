@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -62,10 +61,11 @@ def check_held(model: Any, config: Config) -> list[str]:
                 f"model: {name or 'it'} is a {type(held).__module__}.{kinds[0]}, where transformers has a {kinds[1]}, "
                 "and trimtab would train the latter. For a model of your own, use trimtab.initialize."
             )
-    on_card = any(weight.device.type != "cpu" for weight in model.parameters())
+    if all(weight.device.type == "cpu" for weight in model.parameters()):
+        return []
     return [
         "The model that was given keeps its device memory while trimtab trains a copy. Give its name instead."
-    ] * on_card
+    ]
 
 
 @quiet_libraries()
@@ -77,14 +77,10 @@ def on_disk(model: Any, tokenizer: Any, config: Config) -> dict[str, Any]:
         base, state = _base(model), _base_state(model)
         source = _source(config)
         if not (source and _holds(source, base, state)):
-            path = settings["model.path"] = _kept(
-                config, "base", lambda to: base.save_pretrained(to, state_dict=state)
-            )
-            note(
-                [
-                    f"No files of the model's name hold its weights and config as they are, so the base is {path}."
-                ]
-            )
+            path = _kept(config, "base", lambda to: base.save_pretrained(to, state_dict=state))
+            settings["model.path"] = path
+            why = "No files of the model's name hold its weights and config as they are"
+            note([f"{why}, so the base is {path}."])
             tokenizer = source.tokenizer() if tokenizer is None and source else tokenizer
         if base is not model:
             settings["lora.init_from"] = _kept(config, "start", lambda to: _save_adapter(model, to))
@@ -123,14 +119,6 @@ def loaded(config: Config, weights: Path | None) -> Any:
         source.folder(), trust_remote_code=config.model.trust_remote_code, **changed
     )
     return with_result(model, weights) if weights else model
-
-
-def leave_process_group() -> list[str]:
-    """Under a launcher, merely making TrainingArguments makes one."""
-    if not dist.is_initialized():
-        return []
-    dist.destroy_process_group()
-    return ["The script's process group is closed, since training makes its own."]
 
 
 def _base(model: Any) -> Any:

@@ -136,7 +136,8 @@ class SFTTrainer:
 
     def _job(self) -> Config:
         """With the model and the tokenizer as they are now."""
-        from trimtab.compat.held_model import leave_process_group, on_disk
+        from trimtab.compat.distributed import leave_process_group
+        from trimtab.compat.held_model import on_disk
 
         findings = leave_process_group()
         note(findings if _leads() else [])

@@ -44,9 +44,9 @@ def check_code(collator: Any, tokenizer: Any, keywords: dict[str, Any]) -> list[
         refused.append(f"processing_class: trimtab takes a tokenizer, not a {type(tokenizer).__name__}.")
     if refused:
         raise InputError("\n  - ".join(["SFTTrainer cannot honour these arguments. Remove them:", *refused]))
-    return ["data_collator is not run: trimtab pads nothing, and takes labels as they are."] * (
-        collator is not None
-    )
+    if collator is None:
+        return []
+    return ["data_collator is not run: trimtab pads nothing, and takes labels as they are."]
 
 
 def merged(

@@ -96,4 +96,5 @@ def remove_unused(folder: Path) -> None:
     for path in folder.iterdir():
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > KEPT_DAYS * 86400:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                remove = shutil.rmtree if path.is_dir() else os.unlink
+                remove(path)

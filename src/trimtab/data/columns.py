@@ -7,9 +7,9 @@ from typing import Any
 from trimtab.data.problems import NO_MEDIA, BadRow, shown
 from trimtab.errors import InputError, nearest
 
-# Each format's required fields with their usual columns. The first that fits wins, so a row that
+# Each shape's required fields with their usual columns. The first that fits wins, so a row that
 # carries its own rendering under `text` is still read as a chat.
-_FORMATS = (
+_SHAPES = (
     {"input_ids": "input_ids"},
     {"messages": "messages"},
     {"messages": "conversations"},
@@ -49,34 +49,33 @@ class Columns:
     """Picks rows' fields, and remembers the columns that it has met."""
 
     def __init__(self, mapping: Mapping[str, str] | None) -> None:
-        self._mapping = {_SYNONYMS.get(field, field): column for field, column in (mapping or {}).items()}
+        self._given = {_SYNONYMS.get(field, field): column for field, column in (mapping or {}).items()}
         fields = (*_REQUIRED, *_OPTIONAL, "images")
-        for field, column in self._mapping.items():
+        for field, column in self._given.items():
             if field not in fields:
                 hint = f"{{{column}: {field}}}" if column in fields else nearest(field, fields)
                 raise InputError(
                     f"data.columns: {field} is not a field; did you mean {hint}? "
                     f"The fields are {', '.join(fields)}."
                 )
-        self._mapped = {field for field in self._mapping if field in _REQUIRED}
-        if not any(self._mapped <= usual.keys() for usual in _FORMATS):
+        self._mapped = {field for field in self._given if field in _REQUIRED}
+        if not any(self._mapped <= usual.keys() for usual in _SHAPES):
             raise InputError(
                 f"data.columns: {' and '.join(sorted(self._mapped))} belong to different formats. "
                 "Map prompt and completion, or one of messages, text and input_ids."
             )
-        self._given = self._mapping
         self._mapping = {field: plain_name(column) for field, column in self._given.items()}
         self.images = self._mapping.get("images")
         mapped = {field: self._mapping[field] for field in self._mapped}
-        self._mapped_formats = [usual | mapped for usual in _FORMATS if self._mapped <= usual.keys()]
+        self._mapped_shapes = [usual | mapped for usual in _SHAPES if self._mapped <= usual.keys()]
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
         self.met: dict[str, bool] = {}  # each column, and whether it was read in any row
 
     def known(self, names: Iterable[str]) -> set[str]:
-        """The names that would be read, if they make up a format."""
+        """The names that would be read, if they make up a shape."""
         present = set(map(plain_name, names))
-        formats = (*self._mapped_formats, *_FORMATS)
-        required = next((each for each in formats if present.issuperset(each.values())), None)
+        shapes = (*self._mapped_shapes, *_SHAPES)
+        required = next((each for each in shapes if present.issuperset(each.values())), None)
         return present & set(self._columns(required).values()) if required else set()
 
     def pick(self, row: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
@@ -117,22 +116,23 @@ class Columns:
         if "input_ids" in required:
             usual = ["labels", *_MASKS]
         else:
-            usual = ["system", "tools", *["history"] * ("prompt" in required)]
-            usual += ["input"] * (
-                required.get("prompt") == "instruction"
-            )  # only Alpaca's continues the prompt
+            usual = ["system", "tools"]
+            if "prompt" in required:
+                usual.append("history")
+            if required.get("prompt") == "instruction":  # only Alpaca's input continues the prompt
+                usual.append("input")
         optional = {field: field for field in usual if field not in required.values()}
         return (
             optional | {field: name for field, name in self._mapping.items() if field in _OPTIONAL} | required
         )
 
     def _required(self, values: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, str]:
-        # A row with none of the mapped columns is detected, so that files of several formats can be mixed.
+        # A row with none of the mapped columns is detected, so that files of several shapes can be mixed.
         is_mapped = any(self._mapping[field] in values for field in self._mapped)
         incomplete = None
-        for columns in self._mapped_formats if is_mapped else _FORMATS:
+        for columns in self._mapped_shapes if is_mapped else _SHAPES:
             found = [values.get(name) for name in columns.values()]
-            # A table of several formats leaves the cells of the others empty.
+            # A table of several shapes leaves the cells of the others empty.
             if not any(map(_has_content, found)) and (found[0] is None or "text" not in columns):
                 continue
             empty = [name for name, value in zip(columns.values(), found, strict=True) if value is None]
@@ -164,7 +164,7 @@ class Columns:
             value = ", ".join(f"{field}: {_yaml(column)}" for field, column in guess.items())
             lacking = [
                 column
-                for usual in _FORMATS
+                for usual in _SHAPES
                 if filled.keys() & usual.values()
                 for column in usual.values()
                 if column not in filled

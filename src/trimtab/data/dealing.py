@@ -167,9 +167,8 @@ class _Dealer:
         self, trees: Sequence[range], held: int, levels: int
     ) -> tuple[list[MicroBatch], list[range]]:
         divided = [self.divide(tree, held, levels) for tree in trees]
-        return [trunk for trunks, _ in divided for trunk in trunks], [
-            tree for _, loose in divided for tree in loose
-        ]
+        all_trunks = [trunk for trunks, _ in divided for trunk in trunks]
+        return all_trunks, [tree for _, loose in divided for tree in loose]
 
     def _largest_first(self, trees: Sequence[range], held: int) -> list[tuple[float, range]]:
         return sorted(((self._cost(tree, held), tree) for tree in trees), key=lambda pair: -pair[0])
@@ -180,12 +179,11 @@ class _Dealer:
 
 
 def _alike(forests: Sequence[Forest]) -> list[Forest]:
+    """With a filler wherever another rank has a micro-batch, at any depth."""
     columns = []
     for column in zip_longest(*forests, fillvalue=MicroBatch()):
-        children = (
-            _alike([batch.children for batch in column]) if any(batch.children for batch in column) else None
-        )
-        columns.append(
-            [replace(b, children=tuple(children[i])) if children else b for i, b in enumerate(column)]
-        )
+        if any(batch.children for batch in column):
+            below = zip(column, _alike([batch.children for batch in column]), strict=True)
+            column = tuple(replace(batch, children=tuple(children)) for batch, children in below)
+        columns.append(column)
     return [[column[rank] for column in columns] or [MicroBatch()] for rank in range(len(forests))]

@@ -20,8 +20,10 @@ def some_of(examples: Examples, chosen: NDArray[np.bool_], name: str) -> str:
 
 def unused_columns(met: Iterable[Mapping[str, bool]]) -> list[str]:
     names = list(dict.fromkeys(name for each in met for name, used in each.items() if not used))
+    if not names:
+        return []
     listing = ", ".join(map(shown, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-    return [f"Unused columns: {listing}. If the model should see one, name it in data.columns."] * bool(names)
+    return [f"Unused columns: {listing}. If the model should see one, name it in data.columns."]
 
 
 def duplicates(examples: Examples, name: str) -> list[str]:

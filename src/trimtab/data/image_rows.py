@@ -1,4 +1,4 @@
-"""Rows with images, in any of their formats, to examples. A chat has a marker wherever it has an image."""
+"""Rows with images, in any of their shapes, to examples. A chat has a marker wherever it has an image."""
 
 from collections.abc import Sequence
 from dataclasses import replace

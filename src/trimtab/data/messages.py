@@ -36,7 +36,8 @@ def as_text(value: Any, name: str) -> str:
 
 def check_unicode(text: str, name: str) -> str:
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(
             f"{name} holds \\u{ord(text[error.start]):04x}, half of a character (often a cut emoji). Remove it."

@@ -20,6 +20,10 @@ class BadRow(InputError):
     """One row cannot be used. The message gives cause and fix; whoever knows the row's place adds that."""
 
 
+def unskippable(place: str, problem: str) -> InputError:
+    return InputError(f"{place}: {problem} The rows after it cannot be told apart, so it cannot be skipped.")
+
+
 def shown(value: Any) -> str:
     """A value as the user wrote it, short enough for a message."""
     text = json.dumps(value, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode()

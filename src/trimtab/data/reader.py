@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from trimtab.config import DataConfig
 from trimtab.data.account import Account
-from trimtab.data.batches import Batch, BatchTokeniser
 from trimtab.data.cache import cached, code_digest, digest_of
 from trimtab.data.encode import Encoder
 from trimtab.data.examples import INDEX, Examples, Kind, MappedTokens
@@ -22,6 +21,7 @@ from trimtab.data.gallery import Gallery, GalleryWriter, cached_with_images
 from trimtab.data.processors import Processor
 from trimtab.data.progress import following
 from trimtab.data.records import Passage, Record
+from trimtab.data.tokenising import Batch, BatchTokeniser
 from trimtab.data.workers import mapped, usable_cores
 from trimtab.errors import InputError
 

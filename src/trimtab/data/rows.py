@@ -1,4 +1,4 @@
-"""A row of any format becomes a chat, a plain text or a finished example."""
+"""A row of any shape becomes a chat, a plain text or a finished example."""
 
 import re
 from dataclasses import dataclass

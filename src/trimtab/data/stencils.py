@@ -62,9 +62,8 @@ class Stencils:
         except BadRow:
             return None
         parts = _PLACEHOLDER.split(text)
-        if [each.text for each in examples] != [text] or parts[1::2] != [
-            each["content"] for each in messages
-        ]:
+        contents = [each["content"] for each in messages]
+        if [each.text for each in examples] != [text] or parts[1::2] != contents:
             return None
         ends = list(accumulate(map(len, parts)))
         starting_at = {ends[part - 1]: part for part in range(1, len(parts), 2)}

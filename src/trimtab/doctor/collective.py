@@ -117,9 +117,10 @@ def _by_pairs(indices: list[int], attempt: Attempt) -> tuple[dict[int, Trial], s
 
 def _cause(kind: str, trial: Trial, limit: float) -> tuple[str, str]:
     """With its remedy, if one is known."""
-    for index in _suspects(trial) or [index for index, outcome in trial.outcomes.items() if outcome.error]:
-        outcome = trial.outcomes[index]
-        if outcome.error:
-            return f"{kind}:{index} said: {outcome.error}", outcome.remedy
-        return f"{kind}:{index} did not open in {limit:g} s.", ""
-    return f"It did not end in {limit:g} s. If the machine is merely slow, raise --timeout.", ""
+    blamed = _suspects(trial) or [index for index, outcome in trial.outcomes.items() if outcome.error]
+    if not blamed:
+        return f"It did not end in {limit:g} s. If the machine is merely slow, raise --timeout.", ""
+    name, outcome = f"{kind}:{blamed[0]}", trial.outcomes[blamed[0]]
+    if outcome.error:
+        return f"{name} said: {outcome.error}", outcome.remedy
+    return f"{name} did not open in {limit:g} s.", ""

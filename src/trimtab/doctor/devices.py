@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from trimtab.config.sizes import format_size
 from trimtab.device import Device, open_device
 from trimtab.device.monitor import Monitor, Reading
@@ -14,8 +12,8 @@ from trimtab.doctor.collective import check_collective
 from trimtab.doctor.trial import Outcome, Work, run_trial
 from trimtab.launch.ranks import Rank
 from trimtab.ops.verify import judge_kernels
+from trimtab.training.precision import DTYPES
 
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _COMPILING = 10  # the kernels' time limit, in multiples of the usual one
 _RESET = "End any earlier job that used it. Look for the driver's errors in dmesg, and reboot if it persists."
 _KERNEL_REMEDY = (
@@ -102,5 +100,5 @@ def _kernels(device: Device, _: Rank) -> list[Check]:
         Check(f"kernel {verdict.name}", False, f"In {dtype}, it {verdict.fault}.", _KERNEL_REMEDY)
         if verdict.fault
         else Check(f"kernel {verdict.name}", True, f"In {dtype}, it agrees with the portable op.")
-        for verdict in judge_kernels(device, _DTYPES[dtype])
+        for verdict in judge_kernels(device, DTYPES[dtype])
     ]

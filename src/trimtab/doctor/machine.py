@@ -138,7 +138,7 @@ def _accelerator(kind: str, visible: int, wanted: int | None, reports: dict[Moni
         raise InputError(
             f"--devices is {wanted}, but there is no accelerator. Use {_MOST_CPU_RANKS} or fewer."
         )
-    for monitor in reports:
+    if monitor := next(iter(reports), None):
         return judged(
             "accelerator",
             f"{monitor.program} lists cards, but torch finds none, so jobs run on the CPU.",

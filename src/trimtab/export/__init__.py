@@ -1,1 +1,1 @@
-"""What is done with a finished run: merging its adapter, and chatting with it."""
+"""What is done with saved weights: merging an adapter, converting another layout, and chatting."""

@@ -4,18 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from trimtab.checkpoint.megatron_layout import Lora
-from trimtab.checkpoint.reader import WeightFiles
 from trimtab.checkpoint.writer import replacing, write_tensors
 from trimtab.config import ModelConfig
 from trimtab.errors import InputError
-from trimtab.export.folder import check_new, main_dtype, write_settings
+from trimtab.export.folder import check_new, write_model
 from trimtab.lora.peft_format import STEM, file_key, write_adapter_config
 from trimtab.models.source import ModelSource
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -47,19 +42,6 @@ def convert(settings: ModelConfig, out: Path, base: str | None = None) -> Conver
         if lora:
             findings += _write_adapter(folder / "adapter", source, lora, str(out.resolve()))
     return ConvertResult(out, out / "adapter" if lora else None, findings)
-
-
-def write_model(folder: Path, source: ModelSource, files: WeightFiles) -> list[str]:
-    """Write the weights as they are read, with the config and the tokenizer, and return findings."""
-    names = list(files.names)
-    if source.config.tie_word_embeddings and _HEAD in files:  # a pipeline's last stage has its own copy
-        _check_tie(files)
-        names.remove(_HEAD)
-    findings = write_settings(folder, source, source.tokenizer(), main_dtype(files))
-    write_tensors(
-        folder, "model", [(name, files.shape(name), files.dtype(name)) for name in names], files.read
-    )
-    return findings
 
 
 def _convert_adapter(source: ModelSource, lora: Lora, out: Path, base: object) -> ConvertResult:
@@ -95,13 +77,3 @@ def _write_adapter(folder: Path, source: ModelSource, lora: Lora, base: str) -> 
     if not any(module.endswith(("q_proj", "gate_proj")) for module in lora.factors):
         return []
     return ["The adapter of a fused projection became one for each of its parts, with copies of the same A."]
-
-
-def _check_tie(files: WeightFiles) -> None:
-    rows = range(files.shape(_HEAD)[0])
-    pairs = zip(files.reader(_EMBEDDING).chunks(rows), files.reader(_HEAD).chunks(rows), strict=True)
-    if not all(torch.equal(embedding, head) for (_, embedding), (_, head) in pairs):
-        raise InputError(
-            f"The config ties the head to the embedding, but {files.folder} holds different values. "
-            "Set model.overrides={tie_word_embeddings: false}."
-        )

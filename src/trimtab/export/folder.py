@@ -1,4 +1,4 @@
-"""The folder of an exported model, and what goes in it beside the weights."""
+"""Writing the folder of a model in Hugging Face's layout."""
 
 import json
 import math
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from trimtab.checkpoint.reader import WeightFiles
+from trimtab.checkpoint.writer import write_tensors
 from trimtab.data.chat import end_token_ids
 from trimtab.errors import InputError
 from trimtab.models.source import ModelSource
 
 _COPIED_FILES = ("generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def check_new(out: Path) -> None:
@@ -24,6 +26,19 @@ def check_new(out: Path) -> None:
 def main_dtype(files: WeightFiles) -> torch.dtype:
     floats = (name for name in files.names if files.dtype(name).is_floating_point)
     return files.dtype(max(floats, key=lambda name: math.prod(files.shape(name))))
+
+
+def write_model(folder: Path, source: ModelSource, files: WeightFiles) -> list[str]:
+    """Write the weights as they are read, with the config and the tokenizer, and return findings."""
+    names = list(files.names)
+    if source.config.tie_word_embeddings and _HEAD in files:  # a pipeline's last stage has its own copy
+        _check_tie(files)
+        names.remove(_HEAD)
+    findings = write_settings(folder, source, source.tokenizer(), main_dtype(files))
+    write_tensors(
+        folder, "model", [(name, files.shape(name), files.dtype(name)) for name in names], files.read
+    )
+    return findings
 
 
 def write_settings(
@@ -46,6 +61,16 @@ def write_settings(
         return ["No tokenizer was found, so none is written."]
     tokenizer.save_pretrained(folder)
     return _add_end_tokens(folder / "generation_config.json", source.config, tokenizer)
+
+
+def _check_tie(files: WeightFiles) -> None:
+    rows = range(files.shape(_HEAD)[0])
+    pairs = zip(files.reader(_EMBEDDING).chunks(rows), files.reader(_HEAD).chunks(rows), strict=True)
+    if not all(torch.equal(embedding, head) for (_, embedding), (_, head) in pairs):
+        raise InputError(
+            f"The config ties the head to the embedding, but {files.folder} holds different values. "
+            "Set model.overrides={tie_word_embeddings: false}."
+        )
 
 
 def _add_end_tokens(file: Path, config: Any, tokenizer: Any) -> list[str]:

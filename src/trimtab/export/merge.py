@@ -11,8 +11,7 @@ from trimtab.checkpoint.megatron import is_megatron
 from trimtab.checkpoint.reader import WeightFiles
 from trimtab.checkpoint.writer import Entry, replacing, write_tensors
 from trimtab.errors import InputError
-from trimtab.export.convert import write_model
-from trimtab.export.folder import check_new, main_dtype, write_settings
+from trimtab.export.folder import check_new, main_dtype, write_model, write_settings
 from trimtab.export.probe import probe_ids, streamed_logits
 from trimtab.export.saved import find_saved
 from trimtab.export.trained import TrainedWeights

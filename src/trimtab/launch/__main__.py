@@ -11,8 +11,8 @@ from trimtab.launch.stopping import die_with
 if __name__ == "__main__":
     letter = Path(sys.argv[1])
     die_with(int(sys.argv[2]))
-    for terminals in (signal.SIGINT, signal.SIGHUP):  # the parent passes them on
-        signal.signal(terminals, signal.SIG_IGN)
+    for stop in (signal.SIGINT, signal.SIGHUP):  # the parent passes the terminal's signals on
+        signal.signal(stop, signal.SIG_IGN)
     from trimtab.launch.workers import fork_workers
 
     try:

@@ -17,9 +17,8 @@ from trimtab.launch.stopping import handling
 
 def meet(seconds: float) -> Rank:
     try:
-        with handling(
-            signal.SIG_DFL
-        ):  # no Python handler runs while the store waits, and nothing is at stake
+        # No Python handler runs while the store waits, and nothing is at stake.
+        with handling(signal.SIG_DFL):
             store, number, count = _connect(os.environ.get("MASTER_PORT"), seconds)
             own = _fresh_keys(dist.PrefixStore("trimtab", store), number, count, seconds)
             own.set(f"host{number}", os.uname().nodename)

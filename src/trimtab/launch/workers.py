@@ -113,17 +113,18 @@ def _worker(
         signal.signal(stop, signal.SIG_IGN if stop in (signal.SIGINT, signal.SIGHUP) else signal.SIG_DFL)
     torch.set_num_threads(threads)
     rank = Rank(number, count, number, count, dist.TCPStore(LOOPBACK, port))
+    key = f"result{number}"
     with rank.pulse.beating(rank.store, number, timeout):
         try:
-            key_and_result = f"result{number}", pickle.dumps(work(rank))
+            result = pickle.dumps(work(rank))
         except BaseException as error:
             post(rank.store, error, number, rank.pulse.report)
         else:
             with suppress(OSError):
                 sys.stdout.flush()
-            rank.store.set(*key_and_result)
+            rank.store.set(key, result)
             if getattr(work, "exits", False):  # so that a rank that still waits for this one is told
-                rank.store.wait(key_and_result[:1])
+                rank.store.wait([key])
                 os._exit(0)
     while True:  # an exit would make errors in the ranks that are still at work
         signal.pause()

@@ -50,7 +50,8 @@ class Pipeline:
                 if self._last:
                     loss += unsent
             if needed + ahead > count:  # the next stage takes the last activation before it has this gradient
-                unsent = self._exchange(+1, unsent, None)
+                self._exchange(+1, unsent, None)
+                unsent = None
             own_input, output = unfinished.pop(index)
             grad, unsent = self._exchange(+1, unsent, packs[index]), None
             before_backward(place == count - 1)

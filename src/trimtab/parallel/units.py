@@ -21,9 +21,8 @@ class Wrapper(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith(
-                "_"
-            ):  # FSDP keeps its state in private attributes, and each level needs its own
+            # FSDP keeps its state in private attributes, and each level needs its own.
+            if name.startswith("_"):
                 raise
             return getattr(super().__getattr__("inner"), name)
 
@@ -42,7 +41,6 @@ class Unit(Wrapper):
 
     def __init__(self, body: nn.Module, recompute: bool = False, stays_gathered: bool = False) -> None:
         super().__init__(Recomputed(body) if recompute else Wrapper(body))
-        self.body = (
-            body  # a second way in, since FSDP does not look for parameters below a module that it has
-        )
+        # A second way in, since FSDP does not look for parameters below a module that it has.
+        self.body = body
         self.stays_gathered = stays_gathered  # its backward follows at once, so freeing it would save nothing

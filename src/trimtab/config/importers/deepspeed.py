@@ -153,8 +153,9 @@ def the_section(document: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
         if isinstance(value, Mapping):
             return {name: resolved(inner) for name, inner in value.items()}
         reference = re.fullmatch(r"\$\{([\w.]+)\}", value) if isinstance(value, str) else None
-        found = reference is not None and reference[1] in values and hops < 10
-        return resolved(values[reference[1]], hops + 1) if reference and found else value
+        if reference and reference[1] in values and hops < 10:
+            return resolved(values[reference[1]], hops + 1)
+        return value
 
     return sections[0][0], resolved(sections[0][1])
 

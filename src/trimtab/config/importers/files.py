@@ -21,12 +21,8 @@ _SCRIPT = re.compile(
 )
 _DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".idx", ".bin")
 _TRAINER_KEYS = {"model_name_or_path", "per_device_train_batch_size", "use_peft", "finetuning_type"}
-_LIKELY_KEYS = {
-    "model_name",
-    "dataset_name",
-    "num_train_epochs",
-    "lora_r",
-}  # a program's own file may have these
+# A program's own file may have these too.
+_LIKELY_KEYS = {"model_name", "dataset_name", "num_train_epochs", "lora_r"}
 
 
 def import_file(
@@ -61,9 +57,8 @@ def _import_mapping(
     has_deepspeed = any(find_sections(document))
     if not is_ours and document.keys() & (_TRAINER_KEYS if has_deepspeed else _TRAINER_KEYS | _LIKELY_KEYS):
         arguments = {str(name): value for name, value in document.items()}
-        return (import_llama_factory if is_llama_factory(document) else import_trl)(
-            arguments, overrides, folder
-        )
+        importer = import_llama_factory if is_llama_factory(document) else import_trl
+        return importer(arguments, overrides, folder)
     if has_deepspeed:
         return import_nested(document, Sheet({}, overrides).devices())
     return document

@@ -192,9 +192,8 @@ def _output(sheet: Sheet) -> None:
         ("output.save_every", "save_strategy", "steps", "save_steps"),
         ("output.eval_every", evaluation, "no", "eval_steps"),
     ):
-        when = (
-            "no" if sheet.given.get(strategy) is False else sheet.get(strategy, str, default)
-        )  # YAML's `no`
+        # YAML reads `no` as false.
+        when = "no" if sheet.given.get(strategy) is False else sheet.get(strategy, str, default)
         every = sheet.get(interval, float, 500)
         if 0 < every < 1:
             every = math.ceil(every * sheet.result.settings.get("train.steps", 0))

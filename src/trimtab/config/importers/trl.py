@@ -130,15 +130,10 @@ def _lora(sheet: Sheet) -> None:
 
 def _data(sheet: Sheet, columns: Collection[str] | None) -> None:
     name, subset = sheet.copy("dataset_name", "data.path", str), sheet.get("dataset_config", str)
-    split, held_out = (
-        sheet.get("dataset_train_split", str, "train"),
-        sheet.get("dataset_test_split", str, "test"),
-    )
-    evaluates = sheet.given.get(sheet.spelling("eval_strategy", "evaluation_strategy")) not in (
-        None,
-        False,
-        "no",
-    )
+    split = sheet.get("dataset_train_split", str, "train")
+    held_out = sheet.get("dataset_test_split", str, "test")
+    strategy = sheet.spelling("eval_strategy", "evaluation_strategy")
+    evaluates = sheet.given.get(strategy) not in (None, False, "no")
     if name and "data.path" not in sheet.overrides:
         paths = dataset(sheet, "dataset_name", "data.path", name, subset, split)
         sheet.put("data.path", paths, "dataset_name", "dataset_config", "dataset_train_split")

@@ -73,9 +73,8 @@ def _detect(file: OpenFile) -> str:
 def _likely_encodings(file: OpenFile, sample: bytes) -> list[str]:
     # Accents and signs stand alone among ASCII, and other scripts come in runs. Short samples need that hint.
     runs = re.findall(rb"[\x80-\xff]+", sample)
-    if 2 * sum(len(run) == 1 for run in runs) > sum(map(len, runs)) and "\ufffd" not in sample.decode(
-        "cp1252", "replace"
-    ):
+    mostly_alone = 2 * sum(len(run) == 1 for run in runs) > sum(map(len, runs))
+    if mostly_alone and "\ufffd" not in sample.decode("cp1252", "replace"):
         return ["cp1252"]
     library = optional("charset_normalizer", f"{file.path} is not UTF-8. Without data.encoding, reading it")
     matches = library.from_bytes(sample, cp_isolation=[*_ASSUMED, *_SUGGESTED], threshold=0.5)

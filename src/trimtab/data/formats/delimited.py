@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from trimtab.data.columns import Columns
 from trimtab.data.formats.decoding import lines, open_text, undecoded
 from trimtab.data.formats.header import Header, filled, find_header, named, searched
-from trimtab.data.problems import counted
+from trimtab.data.problems import counted, unskippable
 from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record
 from trimtab.errors import InputError
 
@@ -37,10 +37,7 @@ def read_delimited(file: OpenFile) -> Iterator[Record]:
             if number <= header.number or not (problem or filled(cells)):
                 continue
             if problem and spans_lines:
-                raise InputError(
-                    f"{file.path}, line {number}: {problem} The rows after it cannot be told apart, so it "
-                    "cannot be skipped."
-                )
+                raise unskippable(f"{file.path}, line {number}", problem)
             joined = "".join(cells)
             problem = problem or undecoded(joined, text) or _misfit(file, header, cells, dialect["delimiter"])
             yield Record(named(header.names, cells), 0, number, len(joined), problem)
@@ -67,18 +64,18 @@ def _layout(file: OpenFile, text: TextIO) -> tuple[Header | None, dict[str, Any]
     config = file.config
     declared = re.fullmatch(r'sep=([^"\n])\n', text.readline(8))  # Excel's own hint
     usual = "\t,;|" if ".tsv" in file.path.name.lower() else ",;\t|"
+    quoting = csv.QUOTE_NONE if config.quoted is False else csv.QUOTE_MINIMAL
     trials = []
     for delimiter in config.delimiter or (declared[1] if declared else usual):
-        dialect = {"delimiter": delimiter, "quoting": csv.QUOTE_NONE if config.quoted is False else 0}
+        dialect = {"delimiter": delimiter, "quoting": quoting}
         rows = list(islice(_rows(text, dialect), searched(config)))
         if rows and rows[0].problem == TOO_LARGE:
             raise InputError(f"{file.path}, line 1: {TOO_LARGE}")
         if header := find_header([(row.number, row.cells) for row in rows], config):
             body = [row for row in rows if row.number > header.number]
             misfits = sum(bool(row.problem or filled(row.cells[len(header.names) :])) for row in body)
-            trials.append(
-                ((header.known, len(header.names) > 1, -misfits, len(header.names)), header, dialect)
-            )
+            merit = header.known, len(header.names) > 1, -misfits, len(header.names)
+            trials.append((merit, header, dialect))
     if not trials:
         if config.header_row:
             raise InputError(f"data.header_row: no row starts at line {config.header_row} of {file.path}.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from trimtab.data.formats.decoding import lines, open_text, undecoded
-from trimtab.data.problems import shown
+from trimtab.data.problems import shown, unskippable
 from trimtab.data.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, OpenFile, Record
 from trimtab.errors import InputError
 
@@ -131,7 +131,4 @@ class _Document:
         return self._stop(self._line, f"{cause}. Correct the file there.")
 
     def _stop(self, line: int, problem: str) -> InputError:
-        return InputError(
-            f"{self._file.path}, line {line}: {problem} The rows after it cannot be told apart, so it "
-            "cannot be skipped."
-        )
+        return unskippable(f"{self._file.path}, line {line}", problem)

@@ -10,16 +10,10 @@ from trimtab.config.importers.sheet import Sheet
 from trimtab.config.sizes import format_size
 
 _TARGETS = "--lora-target-modules"
-_ATTENTION, _FEED_FORWARD = (
-    [("q_proj", "k_proj", "v_proj"), ("o_proj",)],
-    [("gate_proj", "up_proj"), ("down_proj",)],
-)
-_MCORE = dict(
-    zip(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"), _ATTENTION + _FEED_FORWARD, strict=True)
-)
-_LEGACY = dict(
-    zip(("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"), _MCORE.values(), strict=True)
-)
+_QKV, _OUTPUT = ("q_proj", "k_proj", "v_proj"), ("o_proj",)
+_GATE_UP, _DOWN = ("gate_proj", "up_proj"), ("down_proj",)
+_MCORE = {"linear_qkv": _QKV, "linear_proj": _OUTPUT, "linear_fc1": _GATE_UP, "linear_fc2": _DOWN}
+_LEGACY = {"query_key_value": _QKV, "dense": _OUTPUT, "dense_h_to_4h": _GATE_UP, "dense_4h_to_h": _DOWN}
 _WHOLE = {"word_embeddings": "embed_tokens", "output_layer": "lm_head"}
 
 
@@ -46,7 +40,7 @@ def read_lora(sheet: Sheet, model: Mapping[str, Any]) -> None:
     sheet.copy("--lora-r", "lora.rank", int, 16)
     sheet.copy("--lora-alpha", "lora.alpha", float, 32.0)
     if targeted and "lora.targets" not in sheet.overrides:
-        _targets(sheet, "num_experts" in model and bool(model["num_experts"]))
+        _targets(sheet, bool(model.get("num_experts")))
     elif not targeted:
         sheet.put("lora.targets", "all-linear")
         sheet.note(
@@ -105,7 +99,7 @@ def _targets(sheet: Sheet, has_experts: bool) -> None:
             f"{_TARGETS}: with --use-mcore-models, the legacy names {', '.join(old)} match nothing. They are "
             "imported as the layers that they mean."
         )
-    if has_experts and (inner := [name for name in matched if known[leaves[name]] in _FEED_FORWARD]):
+    if has_experts and (inner := [name for name in matched if known[leaves[name]] in (_GATE_UP, _DOWN)]):
         sheet.note(f"{_TARGETS}: trimtab puts no adapter on experts, so {', '.join(inner)} are left out.")
         matched = [name for name in matched if name not in inner]
     groups = {name: known[leaves[name]] for name in matched}

@@ -167,7 +167,8 @@ class _Reader:
                 variables.spend(len(text := " ".join(parts)) * STEP)
                 self.block(Parser(text, node.line).block())
             case ["let", *expressions]:
-                return [True, *map(self._let, expressions)][-1]
+                statuses = [self._let(expression) for expression in expressions]
+                return statuses[-1] if statuses else True
             case ["cd", folder]:
                 variables.set("PWD", [variables.resolved(folder)])
             case ["unset", *names]:

@@ -19,11 +19,8 @@ class Variables:
     """The user's own `given` values beat the script's, which beat the environment's."""
 
     def __init__(self, script: str, given: Mapping[str, str], environment: Mapping[str, str]) -> None:
-        self.values = {
-            "0": [script],
-            "BASH_SOURCE": [script],
-            "PWD": [os.getcwd()],
-        }  # a scalar is a list of one
+        # A scalar is a list of one.
+        self.values = {"0": [script], "BASH_SOURCE": [script], "PWD": [os.getcwd()]}
         self.given, self._environment = given, environment
         self.used: set[str] = set()  # of `given`
         self.inherited: dict[str, None] = {}  # the names that were taken from the environment
@@ -194,7 +191,8 @@ def _edited(text: str, operator: str, operand: str) -> str:
     if operator[0] in "#%":
         cuts = range(len(text) + 1)
         for cut in cuts if operator in ("#", "%%") else reversed(cuts):
-            removed, kept = (text[:cut], text[cut:])[:: 1 if operator[0] == "#" else -1]
+            start, end = text[:cut], text[cut:]
+            removed, kept = (start, end) if operator[0] == "#" else (end, start)
             if fnmatchcase(removed, operand):
                 return kept
         return text
