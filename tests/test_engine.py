@@ -3,6 +3,8 @@
 import argparse
 import json
 import random
+import resource
+import shutil
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -20,7 +22,12 @@ from transformers import AutoModelForCausalLM, BatchEncoding
 
 import trimtab
 from trimtab import InputError, TrimtabError
+from trimtab.checkpoint import sharded
+from trimtab.checkpoint.manifest import Manifest
 from trimtab.compat.nested import with_tensors
+from trimtab.compat.whole_state import write_state
+from trimtab.ops.group import ALONE
+from trimtab.ops.region import Region
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-5}
 
@@ -180,6 +187,37 @@ def on_the_second_device():
 
 def test_nothing_is_left_on_the_host_with_no_launcher_and_no_group():
     assert_close(run_on_standin(on_the_second_device), plain_loop(Awkward(), 2), **CLOSE)
+
+
+def test_a_crash_while_a_tag_is_replaced_loses_neither_it_nor_later_saves(tmp_path, monkeypatch):
+    def save(value):
+        part = sharded.Part(torch.ones(2), (2,), Region((range(2),)))
+        sharded.save(tmp_path / "tag", {"weight": part}, {"value": value}, ALONE)
+
+    def dies_deleting(path, **_):
+        if path.exists():
+            raise SystemExit
+
+    save(1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(shutil, "rmtree", dies_deleting)
+        save(2)
+    assert Manifest.verified(tmp_path / "tag").state == {"value": 2}
+    save(3)
+    assert Manifest.verified(tmp_path / "tag").state == {"value": 3}
+    assert [path.name for path in tmp_path.iterdir()] == ["tag"]
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
+def test_weights_that_cannot_be_written_are_an_error_and_leave_nothing(name, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))  # as a disk that fills up
+    try:
+        with pytest.raises(TrimtabError, match="Cannot write"):
+            write_state({"weight": torch.zeros(2**23)}, tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_nested_inputs_keep_their_containers():

@@ -28,8 +28,22 @@ def commit(draft: Path, path: Path) -> None:
     flush(path.parent)
 
 
+def commit_folder(draft: Path, folder: Path) -> None:
+    """A folder that is there already is deleted last, since that takes long and may be cut short."""
+    old = _set_aside(folder) if folder.exists() else None
+    commit(draft, folder)
+    if old:
+        shutil.rmtree(old, ignore_errors=True)
+
+
 def remove(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old{SCRAP}")), ignore_errors=True)
+    shutil.rmtree(_set_aside(folder), ignore_errors=True)
+
+
+def _set_aside(folder: Path) -> Path:
+    scrap = folder.with_name(f".{folder.name}.old{SCRAP}")
+    shutil.rmtree(scrap, ignore_errors=True)  # what a crash left of an earlier one
+    return folder.rename(scrap)
 
 
 def flush(path: Path) -> None:

@@ -182,9 +182,7 @@ class _Writer(_Storage, dcp.StorageWriter):
         shapes = {name: list(tensor.size) for name, tensor in tensors.items()}
         checksums = {str(rank): sum_ for rank, sum_ in written.values()}
         Manifest(self.state, shapes, pieces, checksums).write(self.draft)
-        if self.folder.exists():
-            durable.remove(self.folder)
-        durable.commit(self.draft, self.folder)
+        durable.commit_folder(self.draft, self.folder)
 
 
 @dataclass

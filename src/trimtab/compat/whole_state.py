@@ -1,5 +1,6 @@
 """The engine's weights as one state dict, for use outside trimtab."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -38,7 +39,8 @@ def write_state(state: dict[str, Tensor], path: Path) -> None:
         else:
             torch.save(state, draft)
         durable.commit(draft, path)
-    except OSError as error:
-        raise TrimtabError(
-            f"Cannot write {path}: {error.strerror}. Free some space, or write elsewhere."
-        ) from error
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:  # each writer has its own
+        with suppress(OSError):
+            draft.unlink()
+        cause = getattr(error, "strerror", None) or error
+        raise TrimtabError(f"Cannot write {path}: {cause}. Free some space, or write elsewhere.") from error
