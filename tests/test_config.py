@@ -11,6 +11,7 @@ from tiny import token_rows, write_model, write_rows
 import trimtab
 from trimtab.config import dump_yaml, load_config, parse_overrides
 from trimtab.config.load import fields
+from trimtab.data.formats import FORMATS
 
 LEAST = {"model.path": "m", "data.path": "d"}
 
@@ -66,6 +67,12 @@ def test_bad_files(text, told, tmp_path):
     (tmp_path / "job.yaml").write_text(text)
     with pytest.raises(trimtab.InputError, match=told):
         load_config(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize("suffix", sorted(FORMATS.keys() - {".json", ".txt", ".md"}))  # those may be jobs
+def test_data_in_the_place_of_a_job_is_named_as_data(suffix):
+    with pytest.raises(trimtab.InputError, match=f"Write data.path=rows{suffix}"):
+        load_config(f"rows{suffix}")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,10 @@ from trimtab.errors import InputError
 _SCRIPT = re.compile(
     r"\A\W{0,9}#!|^[^#:\n]*(?:torchrun|--num-layers|--train-iters|train_gpt\.py)", re.MULTILINE
 )
-_DATA_SUFFIXES = (".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".idx", ".bin")
+_DATA_SUFFIXES = {
+    *(".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".feather"),
+    *(".gz", ".idx", ".bin"),
+}
 _TRAINER_KEYS = {"model_name_or_path", "per_device_train_batch_size", "use_peft", "finetuning_type"}
 # A program's own file may have these too.
 _LIKELY_KEYS = {"model_name", "dataset_name", "num_train_epochs", "lora_r"}
