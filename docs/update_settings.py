@@ -20,10 +20,13 @@ def default_of(field: FieldInfo) -> str:
     return f"`{value if isinstance(value, str) else f'{value:g}' if type(value) is float else json.dumps(value)}`"
 
 
-if __name__ == "__main__":
+def with_current_keys(page: str) -> str:
     rows = "".join(
         f"| `{key}` | {default_of(field)} | {field.description} |\n" for key, field in fields().items()
     )
-    PAGE.write_text(
-        re.sub(r"(?m)(^\| `model\.path`.*\n)(\|.*\n)*", lambda _: rows, PAGE.read_text(), count=1)
-    )
+    before, after = re.split(r"(?m)^\| `model\.path`.*\n(?:\|.*\n)*", page, maxsplit=1)
+    return before + rows + after
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_current_keys(PAGE.read_text()))
