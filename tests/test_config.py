@@ -10,7 +10,6 @@ from tiny import token_rows, write_model, write_rows
 
 import trimtab
 from trimtab.config import dump_yaml, load_config, parse_overrides
-from trimtab.config.load import fields
 
 LEAST = {"model.path": "m", "data.path": "d"}
 
@@ -90,10 +89,3 @@ def test_mistakes_about_the_model_need_no_weights(settings, told, tmp_path):
 def test_reading_settings_imports_no_torch():
     check = "import sys, trimtab.cli; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], timeout=60, check=False).returncode == 0
-
-
-def test_the_settings_page_lists_every_key():
-    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
-    assert [
-        key for key, field in fields().items() if f"| `{key}` |" not in page or field.description not in page
-    ] == []

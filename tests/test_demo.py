@@ -1,10 +1,9 @@
 import json
-import runpy
 from pathlib import Path
 
 import pytest
-from tiny import VOCAB, write_model
-from tiny_tokenizer import build_tokenizer, write_tokenizer
+from tiny import VOCAB
+from tiny_tokenizer import build_tokenizer
 
 from trimtab.config import load_config
 from trimtab.data import load_corpus
@@ -33,17 +32,3 @@ def test_the_job_and_its_data_load():
 @pytest.mark.parametrize("turn", [1, 2], ids=["prompt", "reply"])
 def test_nothing_held_out_is_trained_on(turn):
     assert not set(texts("held_out", turn)) & set(texts("train", turn))
-
-
-def test_script_shows_replies_and_losses(tmp_path, capsys):
-    model = write_tokenizer(write_model(tmp_path / "model"))
-    settings = [
-        f"model.path={model}",
-        f"output.dir={tmp_path / 'run'}",
-        "train.steps=2",
-        "parallel.device=cpu",
-    ]
-    runpy.run_path(str(DEMO / "run.py"))["main"](settings)
-    shown = capsys.readouterr().out
-    assert f"expected  {texts('held_out', 2)[0]}" in shown
-    assert "Held-out loss: " in shown

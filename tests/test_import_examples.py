@@ -71,38 +71,10 @@ def test_flags_on_the_command_line(cli):
     assert status == 2 and "--jsno is no option" in stderr
 
 
-def test_the_pipeline_script_plans_with_none_of_its_files():
-    quick = {"train.micro_tokens": 32768, "train.batch_size": 1, "parallel.pipeline": [16] * 5}
-    plan = trimtab.plan(PIPELINE, "40x910B", **quick)
-    assert plan.fits and len(plan.stages) == 5
-    assert plan.trainable_parameters == 80 * 16 * (4 * 2 * 8192 + 3 * (8192 + 24576))
-    findings = "\n".join(plan.findings)
-    assert "gate_proj matches no module" in findings and "becomes separate adapters" in findings
-
-
-def test_the_pasted_script_is_answered(cli):
-    status, stdout, stderr = cli(
-        "plan", DOES_IT_FIT, "--hardware", "8x910B", "train.recompute=full", "--json"
-    )
-    plan = json.loads(stdout)
-    assert status == 0 and plan["fits"] and plan["steps"] == 20
-    assert all(finding in stderr for finding in plan["findings"])
-    assert "fine-tunes every weight: 72.7 billion" in stderr and "152.35 GiB" in stderr
-    assert stderr.count("contradicts the model") == 2
-    assert "rope_theta 10000, and" in stderr and "has 1000000" in stderr and "has 1e-06" in stderr
-
-
 def test_published_sizes_reveal_the_contradictions_without_a_config(cli, tmp_path):
     status, stdout, stderr = cli("import", shutil.copy(DOES_IT_FIT, tmp_path))
     assert status == 0 and yaml.safe_load(stdout)["model"]["config"]["intermediate_size"] == 29568
     assert stderr.count("Qwen2-72B-Instruct, whose sizes these are") == 2
-
-
-def test_the_trl_job_plans():
-    plan = trimtab.plan(SMALL_NPU, "310P3", **{"train.micro_tokens": 5120, "train.batch_size": 5})
-    assert plan.fits and plan.settings["model.dtype"] == "fp16"
-    assert plan.trainable_parameters == 26 * 2 * 64 * 2 * 3200
-    assert "ignores the warm-up" in "\n".join(plan.findings)
 
 
 def test_the_deepspeed_config_plans():

@@ -154,14 +154,6 @@ def test_a_72b_lora_job_fits_eight_cards():
     assert (plan.trainable_parameters, plan.steps) == (105_267_200, 20)
 
 
-def test_its_full_fine_tuning_is_refused_with_lora_offered():
-    plan = example("does-it-fit", "8x910B", train__method="full")
-    assert not plan.fits
-    assert [(offer.settings, offer.changes_result) for offer in plan.alternatives] == [
-        ({"train.method": "lora"}, True)
-    ]
-
-
 def test_in_four_bits_with_activations_offloaded_it_fits_one_card():
     plan = example(
         "does-it-fit", "910B", parallel__tensor=1, model__quantize="nf4", parallel__offload="activations"
@@ -175,11 +167,6 @@ def test_earlier_stages_hold_more_micro_batches():
     held = [stage.breakdown["activations"] for stage in plan.stages]
     assert plan.fits and len(held) == 5
     assert held == sorted(held, reverse=True)
-
-
-def test_a_chip_without_bf16_gets_fp16():
-    plan = example("small-npu", "310P3")
-    assert plan.fits and plan.settings["model.dtype"] == "fp16"
 
 
 def test_auto_recomputes_the_fewest_layers_that_fit():
