@@ -5,7 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 import pytest
@@ -34,6 +34,7 @@ NOT_RUN = {
     r"make (demo|test|oracles|oldest|accelerator-check)\b": "builds an environment, or runs these tests",
     r"\S*python benchmarks/": "takes minutes, on real models",
     r"srun |head=\$\(scontrol ": "needs a Slurm cluster",
+    r".*trimtab completion ": "changes the reader's shell",
 }
 RUN = r"trimtab |(\.venv/bin/)?python examples/"
 REQUIRED = ("model.path", "data.path")  # which a job in the manual may leave to the reader
@@ -52,7 +53,7 @@ def subcommand(name):
 
 
 def check_without_running(words):
-    name, *arguments = words
+    name, *arguments = takewhile(lambda word: word not in (">", ">>", "|"), words)
     given = subcommand(name).make_context(name, arguments).params
     if "words" in given:
         read_job(*split_words(list(given["words"])), optional=REQUIRED)
