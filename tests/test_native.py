@@ -6,10 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab.batch import Spans
-from trimtab.device import cpu
 from trimtab.device.native import library
 from trimtab.device.native.kernels import Native
-from trimtab.ops.verify import trusted_kernels
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 ARCHITECTURES = {"AVX512": ["skylake-avx512", "haswell"], "AVX2": ["haswell"]}.get(CAPABILITY, [])
@@ -31,20 +29,26 @@ def drawn(*shape, dtype=torch.float32, spread=1.0):
 
 def assert_agrees(kernel, reference, *tensors):
     """In the result and in every gradient, up to one rounding in the tensors' dtype."""
-    given, exact = ([x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors] for dtype in (None, torch.float64))
+    given, exact = (
+        [x.detach().to(dtype or x.dtype).requires_grad_() for x in tensors] for dtype in (None, torch.float64)
+    )
     actual, expected = kernel(*given), reference(*exact)
     incoming = drawn(*actual.shape, dtype=actual.dtype)
     ours = actual, *torch.autograd.grad(actual, given, incoming)
     theirs = expected, *torch.autograd.grad(expected, exact, incoming.double())
     tolerance = 1e-5 if actual.dtype == torch.float32 else 2e-2
     for one, other in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(one.double(), other, rtol=0, atol=tolerance * (1 + other.abs().max().item()))
+        torch.testing.assert_close(
+            one.double(), other, rtol=0, atol=tolerance * (1 + other.abs().max().item())
+        )
 
 
 @given(
     rows=st.integers(0, 40),
     columns=st.integers(0, 70) | st.just(700),
-    terms=st.lists(st.tuples(st.integers(0, 40) | st.just(650), st.booleans(), st.booleans()), min_size=1, max_size=3),
+    terms=st.lists(
+        st.tuples(st.integers(0, 40) | st.just(650), st.booleans(), st.booleans()), min_size=1, max_size=3
+    ),
     dtype=dtypes,
     adds=st.booleans(),
 )
@@ -115,5 +119,3 @@ def test_what_is_not_finite_stays_so(native):
         assert native.attention(bad, x, x, Spans.of([20]), 1.0).isnan().all()
         assert native.swiglu(bad[:, 0], x[:, 0]).isnan().all()
         assert native.matmul(bad[:, 0], x[:, 0].T).isnan().all()
-
-

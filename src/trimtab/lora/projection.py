@@ -122,7 +122,9 @@ class _Project(torch.autograd.Function):
             if dropout := call.layers[adapted[0]].dropout:
                 masks = [torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) for _ in adapted]
             downs = call.downs(x.dtype, bool(masks))
-            parts = [call.kernels.matmul(x * masks[i] if masks else x, down.T) for i, down in enumerate(downs)]
+            parts = [
+                call.kernels.matmul(x * masks[i] if masks else x, down.T) for i, down in enumerate(downs)
+            ]
             low = call.group.gather(_joined(parts, 1).mul_(call.scale))
             lows = dict(zip(adapted, _parted(low, len(adapted), 1), strict=True))
 

@@ -186,14 +186,10 @@ class FeedForward(nn.Module):
         return (output if self.needed is None else _placed(output, self.needed, every)).unsqueeze(0)
 
     def _tile(self, rows: Tensor) -> Tensor:
-        outputs = project(
-            rows, [linear.operands() for linear in self.inputs], self.kernels, self.group
-        )
+        outputs = project(rows, [linear.operands() for linear in self.inputs], self.kernels, self.group)
         gate, up = outputs if len(outputs) == 2 else outputs[0].chunk(2, dim=1)
         down = self.down_proj.operands(with_bias=False)
-        return _summed(
-            project_gated(gate, up, self.activate, down, self.kernels), self.down_proj, self.group
-        )
+        return _summed(project_gated(gate, up, self.activate, down, self.kernels), self.down_proj, self.group)
 
 
 def _placed(part: Tensor, places: Tensor, like: Tensor) -> Tensor:

@@ -73,7 +73,9 @@ class Native:
             return result.zero_() if into is None else into
         narrow = result.dtype != torch.float32 and inner > DEPTH
         partial = result.new_empty(shape, dtype=torch.float32) if narrow else result
-        self.library.call("sum_products", (result, partial, int(into is not None), len(terms) // 2), (*terms,))
+        self.library.call(
+            "sum_products", (result, partial, int(into is not None), len(terms) // 2), (*terms,)
+        )
         return result
 
     def _norm(self, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
