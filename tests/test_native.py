@@ -1,13 +1,19 @@
 """The C++ kernels against torch in fp64, at every kind of edge, and how they are built."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trimtab.batch import Spans
+from trimtab.device import cpu
 from trimtab.device.native import library
 from trimtab.device.native.kernels import Native
+from trimtab.ops.kernels import Kernels
+from trimtab.ops.verify import trusted_kernels
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 ARCHITECTURES = {"AVX512": ["skylake-avx512", "haswell"], "AVX2": ["haswell"]}.get(CAPABILITY, [])
@@ -119,3 +125,71 @@ def test_what_is_not_finite_stays_so(native):
         assert native.attention(bad, x, x, Spans.of([20]), 1.0).isnan().all()
         assert native.swiglu(bad[:, 0], x[:, 0]).isnan().all()
         assert native.matmul(bad[:, 0], x[:, 0].T).isnan().all()
+
+
+ON_THREADS = """
+import torch
+from trimtab.batch import Spans
+from trimtab.device.native.kernels import Native
+from trimtab.device.native.library import open_library
+
+def results(threads):
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    native, x = Native(open_library()), torch.randn(300, 8, 40, requires_grad=True)
+    mixed = native.attention(x, x[:, :2], x[:, 2:4], Spans.of([200, 3, 97]), 0.2).flatten(1)
+    output = native.swiglu(mixed, native.rms_norm(mixed, torch.ones(320), 1e-6))
+    products = [native.matmul(output.detach(), torch.randn(320, width)) for width in (16, 200, 900)]
+    return [output, *torch.autograd.grad(output.sum(), x), *products]
+
+alone = results(1)
+for threads in (2, 3, 8):
+    once, again = results(threads), results(threads)
+    torch.testing.assert_close(once, alone, rtol=1e-5, atol=1e-4)
+    assert all(map(torch.equal, once, again))
+"""
+
+
+def test_any_number_of_threads_agrees_with_one_and_repeats_bit_for_bit():
+    """In a process of its own, since a pool of threads would not survive this one's forks."""
+    subprocess.run([sys.executable, "-c", ON_THREADS], check=True, timeout=60)
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """Writes the script that CXX names. The cache is empty."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("CXX", str(path := tmp_path / "compiler"))
+
+    def write(script):
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o700)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("script", "why"),
+    [(None, "no C++ compiler named"), ("echo 'a.cpp: error: too old' >&2; exit 1", "error: too old")],
+)
+def test_without_a_working_compiler_the_portable_ops_run_with_one_warning(compiler, script, why, monkeypatch):
+    if script:
+        compiler(script)
+    kernels, (warning,) = trusted_kernels(cpu.Cpu(), torch.float32)
+    assert why in warning and kernels.attention is Kernels().attention
+    monkeypatch.setenv(library.SWITCH, "0")
+    assert trusted_kernels(cpu.Cpu(), torch.float32)[1] == []
+
+
+def test_a_build_is_kept_and_made_again_if_others_could_write_to_it(compiler, tmp_path):
+    built = library._opened("c++", ARCHITECTURES[0])._functions._name
+    compiler(f'echo >> {tmp_path}/calls; for last; do :; done; cp {built} "$last"')
+
+    def builds():
+        assert isinstance(library._opened.__wrapped__(str(tmp_path / "compiler"), "any"), library.Library)
+        return (tmp_path / "calls").read_text().count("\n")
+
+    assert builds() == builds() == 1
+    (kept,) = (tmp_path / "cache/trimtab/kernels").iterdir()
+    kept.chmod(0o777)
+    assert builds() == builds() == 2

@@ -56,6 +56,16 @@ def test_full_fine_tuning(family, data, tmp_path):
     assert_same(run(model, data, tmp_path / "run", **settings), reference(model, ROWS, decay=0.1))
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "phi3"])
+@pytest.mark.usefixtures("untraced")
+def test_without_the_cpu_kernels(family, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_CPU_KERNELS", "0")
+    model = write_model(tmp_path / "model", family)
+    adapter = write_adapter(tmp_path / "start", model, target_modules="all-linear")
+    actual = run(model, data, tmp_path / "run", lora__init_from=adapter)
+    assert_same(actual, reference(model, ROWS, adapter))
+
+
 @pytest.mark.parametrize("micro_tokens", [1, 30, 1000])
 @pytest.mark.parametrize(
     "recompute", [("none", 1), ("selective", 1), ("full", 1), (2, 1), ("full", 2)], ids=str

@@ -145,7 +145,7 @@ def test_a_cpu_without_bf16_instructions_widens_and_auto_stays_fp32(monkeypatch)
     device = cpu.Cpu()
     assert device.traits.auto_dtype == "fp32"
     assert "matmul" in device.kernels(torch.bfloat16)
-    assert not device.kernels(torch.float32)
+    assert "matmul" not in device.kernels(torch.float32)
 
 
 def test_layers_that_a_4_bit_checkpoint_keeps_in_16_bits_stay_so(data, tmp_path):

@@ -106,6 +106,14 @@ def test_trunks_under_every_layout(degrees, recompute, lora, tmp_path):
     assert result.metrics[0]["shared_tokens"] >= 14
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.usefixtures("untraced")
+def test_trunks_without_the_cpu_kernels(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_CPU_KERNELS", "0")
+    result = train(write_model(tmp_path / "model", family), tmp_path, train__micro_tokens=16)
+    assert result.metrics[0]["shared_tokens"] >= 14
+
+
 def test_layers_whose_keys_need_no_gradient(tmp_path):
     model = write_model(tmp_path / "model")
     adapter = write_adapter(tmp_path / "start", model, target_modules=["v_proj"], layers_to_transform=[1])

@@ -18,6 +18,8 @@ NO_WINDOW = 2**31 - 1
 
 @dataclass(frozen=True)
 class Native:
+    """C++ trusts the shapes that it is given, so they are checked here."""
+
     library: Library
 
     def matmul(self, left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
@@ -31,15 +33,17 @@ class Native:
         return self._sum(operands)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if not _covered(x, weight):
+        if weight.shape != x.shape[-1:] or not _covered(x, weight):
             return NotImplemented
         return RmsNorm.apply(self._norm, self._norm_backward, x, weight.contiguous(), float(eps))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return Rotation.apply(self._turn, x, cos, sin) if _covered(x, cos, sin) else NotImplemented
+        if not cos.shape == sin.shape == x.shape[::2] or not _covered(x, cos, sin):
+            return NotImplemented
+        return Rotation.apply(self._turn, x, cos, sin)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        if not _covered(gate, up):
+        if gate.shape != up.shape or not _covered(gate, up):
             return NotImplemented
         return SwiGlu.apply(self._gate, self._gate_backward, gate, up)
 
@@ -56,6 +60,7 @@ class Native:
     ) -> Tensor:
         if softcap or dropout or key.shape != value.shape or not _covered(query, key, value):
             return NotImplemented
+        assert sum(spans.lengths) == query.shape[0] and query.shape[1] % key.shape[1] == 0
         window = min(window or NO_WINDOW, NO_WINDOW)
         layout = spans.offsets, spans.key_offsets, spans.key_rows, query.shape[2], window
         return _Attention.apply(self.library, query, key, value, layout, float(scale))

@@ -5,7 +5,7 @@ constexpr Index TASK_ELEMENTS = 1 << 15;
 
 template <class Work>
 INLINE void each_row(const Matrix &shape, Work work) {
-  const Index rows = shape.rows, height = pieces(TASK_ELEMENTS, shape.columns);
+  const Index rows = shape.rows, height = pieces(TASK_ELEMENTS, most(1, shape.columns));
   in_parallel(pieces(rows, height), [=](Index task) {
     for (Index row = task * height; row < least(rows, (task + 1) * height); row++) work(row);
   });
