@@ -51,8 +51,8 @@ def rewind(folder: RunFolder, config: Config, record: RunRecord) -> Checkpoint |
     checkpoint = newest_checkpoint(folder.checkpoints, findings)
     note(findings)
     if checkpoint:
-        say(f"Resuming after step {checkpoint.position.step}.")
+        say(f"Resuming after step {checkpoint.step}.")
     elif findings or folder.records():
         say("There is no whole checkpoint, so the run starts from its first step.")
-    folder.begin(config, record, checkpoint.position.step if checkpoint else 0)
+    folder.begin(config, record, checkpoint.step if checkpoint else 0)
     return checkpoint

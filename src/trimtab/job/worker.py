@@ -26,7 +26,7 @@ from trimtab.parallel.layout import Layout
 from trimtab.parallel.mesh import Mesh
 from trimtab.terminal import note
 from trimtab.training.build import build
-from trimtab.training.checkpoints import Checkpoint
+from trimtab.training.checkpoints import Checkpoint, Position
 from trimtab.training.engine import Engine
 from trimtab.training.loop import Loop
 from trimtab.training.passes import Passes
@@ -97,8 +97,8 @@ class Training:
             if checkpoint:
                 rank.pulse.doing(f"loading the checkpoint {checkpoint.name}", "slow")
                 checkpoint.restore(engine, folder.checkpoints)
-            position = checkpoint.position if checkpoint else None
-            done = position.step if position else 0
+            position = Position.of(config, checkpoint)
+            done = position.step
             evaluated = {line.get("eval_set", "") for line in folder.records() if line["step"] == done}
 
             request = stack.enter_context(deferring_stops(announce=rank.number == 0))

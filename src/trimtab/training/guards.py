@@ -28,9 +28,8 @@ def not_finite(passes: Passes, chosen: np.ndarray, loss: float) -> str:
     )
 
 
-def stop_if_persistent(position: Position, last: bool, half: bool) -> None:
-    fix = "Use model.dtype=bf16 or fp32, or lower" if half else "Lower"
-    fix += " optim.lr, and check those rows and the model's weights."
+def stop_if_persistent(position: Position, last: bool) -> None:
+    fix = f"{position.scale.remedy}, and check those rows and the model's weights."
     if position.failures_in_a_row >= MOST_IN_A_ROW:
         raise TrimtabError(
             f"{MOST_IN_A_ROW} steps in a row were not finite, and none of them was applied. {fix}"
@@ -45,7 +44,7 @@ def stop_if_persistent(position: Position, last: bool, half: bool) -> None:
         raise TrimtabError(
             "Every step overflowed in fp16, so nothing was learned. "
             "Lower optim.loss_scale, or use model.dtype=bf16 or fp32."
-            if half
+            if position.scale.half
             else "No step had a supervised token, so nothing was learned. Raise train.steps, or check the data."
         )
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from trimtab.config import Config
-from trimtab.config.schedules import waits_on_overflow
+from trimtab.config.schedules import learning_rate, waits_on_overflow
 from trimtab.data import Corpus
 from trimtab.data.order import batches, step_count
 from trimtab.errors import Stopped
@@ -19,9 +19,7 @@ from trimtab.models.weights import derived_seed
 from trimtab.training import guards
 from trimtab.training.checkpoints import Position, save_checkpoint
 from trimtab.training.engine import Engine
-from trimtab.training.optimizer import learning_rate
 from trimtab.training.passes import Passes, Work
-from trimtab.training.precision import LossScale
 
 Record = dict[str, Any]
 MOST_TIME_SAVING = 0.05  # of a run, when checkpoints go by the clock
@@ -48,14 +46,11 @@ class Loop:
         corpus: Corpus,
         surroundings: Surroundings,
         checkpoints: Path,
-        resumed: Position | None,
+        position: Position,
     ) -> None:
         self.config, self.engine, self.corpus = config, engine, corpus
         self.surroundings, self.checkpoints = surroundings, checkpoints
-        self.half = config.model.dtype == "fp16"
-        self.position = resumed or Position(loss_scale=config.optim.loss_scale if self.half else 1.0)
-        at = self.position
-        self.scale = LossScale(self.half, at.loss_scale, at.clean_steps, at.overflows, config.optim)
+        self.position, self.scale = position, position.scale
         self.total = step_count(config, len(corpus.train))
         self._passes = Passes(engine, corpus.train)
         self._saved_step = self.position.step
@@ -72,7 +67,7 @@ class Loop:
             peak, overdue = self._most(self.engine.device.peak_bytes(), time.monotonic() > self._save_at)
             self.surroundings.record(record | {"seconds": time.perf_counter() - clock, "peak_bytes": peak})
             last = position.step == self.total
-            guards.stop_if_persistent(position, last, self.half)
+            guards.stop_if_persistent(position, last)
             # The last one lets a finished run take more steps.
             if (
                 overdue
@@ -119,7 +114,7 @@ class Loop:
             "computed_tokens": work.tokens,
             "shared_tokens": work.shared,
             "attended_pairs": work.pairs,
-            **({"loss_scale": used_scale, "skipped": False} if self.half else {}),
+            **({"loss_scale": used_scale, "skipped": False} if self.scale.half else {}),
             **outcome,
         }
 
@@ -163,8 +158,6 @@ class Loop:
         position, start = self.position, time.monotonic()
         self.surroundings.doing(f"saving a checkpoint after step {position.step}", "slow")
         self.surroundings.flush()
-        position.loss_scale, position.clean_steps = self.scale.value, self.scale.clean_steps
-        position.overflows = self.scale.overflows
         save_checkpoint(self.engine, self.checkpoints, position, self.config.output.keep)
         self._saved_step, self._save_at = position.step, self._next_save(time.monotonic() - start)
 

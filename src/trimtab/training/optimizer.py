@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from trimtab.config import OptimConfig
-from trimtab.config.schedules import learning_rate as learning_rate
 from trimtab.models.slots import Slot
 
 BATCH_ELEMENTS = 2**24  # updated by one call; an unfused update makes a temporary of that size

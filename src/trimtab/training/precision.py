@@ -34,12 +34,16 @@ class LossScale:
         has_room = self.value > rules.min_loss_scale or self.overflows + 1 < rules.loss_scale_hysteresis
         return self.half and (has_room or not rules.loss_scale_window)
 
+    @property
+    def remedy(self) -> str:
+        """For steps that are not finite."""
+        return "Use model.dtype=bf16 or fp32, or lower optim.lr" if self.half else "Lower optim.lr"
+
     def update(self, step: int, finite: bool) -> None:
         if not finite and not self.forgives:
-            fix = "Use model.dtype=bf16 or fp32, or lower" if self.half else "Lower"
             raise TrimtabError(
                 f"Step {step} gave a loss or gradient that is not finite, and was not applied. "
-                f"{fix} optim.lr, and check the model's weights."
+                f"{self.remedy}, and check the model's weights."
             )
         if not self.half or not self.rules.loss_scale_window:
             return
