@@ -160,6 +160,7 @@ class _Watch:
                     self._wait_until(lambda: self.store.check([f"told{first}"]))
                 speaks = self.store.add(f"told{first}", 1) == 1
         rank.pulse.write(str(ending))
+        rank.pulse.last_words(ending)
         if speaks:
             say(str(ending) if isinstance(ending, Stopped) else f"error: {ending}")
         rank.pulse.report.done = True

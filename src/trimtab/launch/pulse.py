@@ -61,6 +61,7 @@ def read_reports(store: Any, count: int) -> list[Report]:
 @dataclass
 class Pulse:
     report: Report = field(default_factory=Report)
+    last_words: Any = lambda ending: None  # called with how the job ended, under another's launcher
     _publish: Any = lambda: None
     _log: TextIO | None = None
     _while_beating: ExitStack | None = None
