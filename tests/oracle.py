@@ -95,6 +95,7 @@ def job(model, data, out, **settings):
         "parallel.devices": 1,
         "parallel.timeout": 60,
         "output.dir": str(out),
+        "output.samples": 0,
         **{key.replace("__", "."): value for key, value in settings.items()},
     }
 

@@ -50,7 +50,7 @@ def test_words_override_a_file_and_values_are_yaml(tmp_path):
         ("data.eval=1.5", "fraction below 1"),
         ("lora.targets=[q_proj", "not a YAML value"),
         ("lora=8", "is a section"),
-        ("output.tensorboard=true", "not supported"),
+        ("output.tensorboard=logs", "true or false"),
         ("optim.min_lr=1", "above optim.lr"),
     ],
 )

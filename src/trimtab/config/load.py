@@ -31,9 +31,6 @@ Job = str | os.PathLike[str] | Mapping[str, Any] | Config | Flags | None
 NO_DATA = "(not given)"
 _MAPPING_KEYS = ("model.overrides", "model.config", "data.columns")
 _PATH_KEYS = ("model.path", "model.tokenizer", "data.path", "lora.init_from", "output.dir")
-_NOT_YET = {
-    "output.tensorboard": "TensorBoard output is not supported yet; metrics.jsonl has every figure",
-}
 
 
 def fields() -> dict[str, FieldInfo]:
@@ -165,14 +162,12 @@ def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
                     **(earlier if isinstance(earlier, dict) else {}),
                     name.removeprefix(holder + "."): inner,
                 }
-            elif inner or name not in _NOT_YET:  # leaving a missing feature off asks for nothing
+            else:
                 flat[name] = inner
     return flat
 
 
 def _unknown(key: str, known: Mapping[str, FieldInfo]) -> str:
-    if key in _NOT_YET:
-        return f"{key}: {_NOT_YET[key]}. Remove the key."
     if key in Config.model_fields:
         first = next(name for name in known if name.startswith(key + "."))
         return f"{key} is a section, and takes no value. Did you mean {first}?"

@@ -162,6 +162,13 @@ class OutputConfig(Section):
     keep: Count = Field(2, description="how many checkpoints to keep (1 or more)")
     profile_step: Whole = Field(0, description="a step of which to write a profiler trace; 0 is none")
     eval_every: Whole = Field(0, description="steps between evaluations; 0 is at the end only")
+    samples: Annotated[Whole, Field(le=32)] = Field(
+        3, description="how many prompts the report shows replies to, up to 32; 0 is none"
+    )
+    sample_tokens: Annotated[Count, Field(le=1024)] = Field(
+        32, description="the most tokens in a sample reply, from 1 to 1024"
+    )
+    tensorboard: Flag = Field(False, description="true or false: write events to the run's tensorboard/")
 
 
 class Config(Section):

@@ -24,6 +24,7 @@ _SIZES = "sizes.json"
 
 
 def digest_of(*parts: Any) -> str:
+    """Part of a stored format: run.json holds such digests, and a run's default folder is named by one."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 

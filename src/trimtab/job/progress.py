@@ -6,18 +6,19 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from trimtab.config import format_size
+from trimtab.job.run_folder import RunFolder
 from trimtab.launch.pulse import Pace, Pulse
 from trimtab.launch.stopping import StopRequest
+from trimtab.report.tensorboard import Board
 from trimtab.terminal import note, say
 
 RECENT_STEPS = 20
@@ -31,6 +32,7 @@ class Follower:
     request: StopRequest
     total: int
     metrics: BinaryIO | None = None
+    board: Board | None = None
     bar: Progress | None = None
     _recent: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=RECENT_STEPS))
 
@@ -53,6 +55,8 @@ class Follower:
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         self.metrics.write(json.dumps(finite).encode() + b"\n")
         self.metrics.flush()
+        if self.board:
+            self.board.add_record(record)
         step = f"step {record['step']}/{self.total}"
         if "eval_loss" in record:
             say(f"{step}  eval_loss {record['eval_loss']:.4f}  ({record['eval_set']})")
@@ -75,9 +79,14 @@ class Follower:
 
 
 @contextmanager
-def leading(follower: Follower, metrics: Path, done: int) -> Iterator[None]:
+def leading(follower: Follower, folder: RunFolder, done: int, tensorboard: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        follower.metrics = stack.enter_context(metrics.open("ab"))
+        follower.metrics = stack.enter_context(folder.metrics.open("ab"))
+        if tensorboard:
+            missed = [] if folder.tensorboard.exists() else folder.records()  # it was off until now
+            follower.board = stack.enter_context(closing(Board(folder.tensorboard, done + 1)))
+            for record in missed:
+                follower.board.add_record(record)
         if sys.stderr.isatty() and (console := Console(stderr=True)).is_interactive:
             columns = MofNCompleteColumn(), BarColumn(bar_width=None), TextColumn("{task.description}")
             follower.bar = Progress(*columns, console=console, auto_refresh=False, expand=True)

@@ -27,7 +27,7 @@ def refuse_another_job(folder: RunFolder, earlier: RunRecord, recipe: Recipe, st
         raise InputError(
             f"output.dir: {folder.path} holds another job's run: {'; '.join(changed)}.\n"
             "To start afresh, set another output.dir, or delete that folder. "
-            f"To go on with that run, give {folder.path / 'config.yaml'} as the job."
+            f"To go on with that run, give {folder.job_file} as the job."
         )
     if earlier.finished and steps > earlier.steps and not checkpoint_paths(folder.checkpoints):
         raise InputError(

@@ -11,23 +11,24 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from trimtab.checkpoint import durable
 from trimtab.config import Config, dump_yaml, updated
 from trimtab.data.cache import digest_of
 from trimtab.errors import InputError
-from trimtab.job.recipe import Recipe
 from trimtab.results import TrainResult
 from trimtab.terminal import note
 
 FORMAT = 1
-_OUTPUTS = ("adapter", "model", "checkpoints", "config.yaml", "metrics.jsonl")
+_OUTPUTS = ("adapter", "model", "checkpoints", "config.yaml", "metrics.jsonl", "report.html", "report.json")
 
 
 @dataclass(frozen=True)
 class RunRecord:
     """run.json."""
 
-    recipe: Recipe
+    recipe: dict[str, Any]
     steps: int
     plan: dict[str, Any]  # what each `auto` became
     finished: bool = False
@@ -36,10 +37,10 @@ class RunRecord:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    method: str
+    method: str = "lora"
 
     @classmethod
-    def of(cls, config: Config, recipe: Recipe, steps: int) -> "RunFolder":
+    def of(cls, config: Config, recipe: dict[str, Any], steps: int) -> "RunFolder":
         """Without output.dir, the name follows from the job, so that the same command finds its run again."""
         if config.output.dir:
             return cls(Path(config.output.dir).expanduser().absolute(), config.train.method)
@@ -63,6 +64,22 @@ class RunFolder:
     def record_file(self) -> Path:
         return self.path / "run.json"
 
+    @property
+    def job_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def notes(self) -> Path:
+        return self.path / "report.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
     def log(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
 
@@ -75,19 +92,35 @@ class RunFolder:
                         f"output.dir: {self.path} holds files that a run would replace. Choose another."
                     )
                 return None
+            record, stepped = self.record(), self.metrics.exists() and self.metrics.stat().st_size
+            return record if stepped or record.finished or self.checkpoints.exists() else None
+
+    def record(self) -> RunRecord:
+        with self._accessible():
             try:
                 stored = json.loads(self.record_file.read_bytes())
                 if stored.pop("format") > FORMAT:
                     raise InputError(
                         f"output.dir: {self.path} is from a newer trimtab. Upgrade, or choose another."
                     )
-                record = RunRecord(**stored)
+                return TypeAdapter(RunRecord).validate_python(stored)
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise InputError(
                     f"output.dir: {self.record_file} is damaged. Choose another folder."
                 ) from None
-            stepped = self.metrics.exists() and self.metrics.stat().st_size
-            return record if stepped or record.finished or self.checkpoints.exists() else None
+
+    def has_finished(self) -> bool:
+        with suppress(InputError):
+            return self.record().finished
+        return False
+
+    def is_locked(self) -> bool:
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -124,7 +157,7 @@ class RunFolder:
         kept = "".join(json.dumps(line) + "\n" for line in self.records() if line["step"] <= step)
         with self._accessible():
             self.write_record(record)
-            durable.write_text(self.path / "config.yaml", dump_yaml(updated(config, {"output.dir": None})))
+            durable.write_text(self.job_file, dump_yaml(updated(config, {"output.dir": None})))
             durable.write_text(self.metrics, kept)
 
     def records(self) -> list[dict[str, Any]]:

@@ -1,13 +1,14 @@
 """`trimtab train`: check, plan, launch and report."""
 
+import shlex
 import signal
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from trimtab.config import Config, format_size, updated
-from trimtab.data import Corpus
+from trimtab.data import Corpus, Examples
 from trimtab.data.order import step_count
 from trimtab.errors import InputError, RankError, Stopped
 from trimtab.job.agree import check_nodes_agree, decided_once
@@ -16,6 +17,7 @@ from trimtab.job.launching import plan_launch, settled, with_advice
 from trimtab.job.prepare import read_corpus, training_blueprint
 from trimtab.job.quiet import quiet_libraries
 from trimtab.job.recipe import Recipe, model_recipe, recipe_of
+from trimtab.job.reporting import amend, cause_of, read_run, report_end, reporting
 from trimtab.job.resuming import earlier_layout, refuse_another_job, rewind
 from trimtab.job.run_folder import RunFolder, RunRecord
 from trimtab.job.summary import speed_summary
@@ -25,6 +27,8 @@ from trimtab.launch.ranks import Rank
 from trimtab.models.blueprint import Blueprint
 from trimtab.models.families import what_is_off
 from trimtab.planner.workload import Workload
+from trimtab.report import tensorboard
+from trimtab.report.notes import DataSet, Memory, Notes
 from trimtab.results import Plan, TrainResult
 from trimtab.terminal import note, say
 from trimtab.training.checkpoints import Checkpoint, checkpoint_paths
@@ -74,6 +78,8 @@ def run_training(config: Config) -> TrainResult:
         with outside_rank(config.parallel.timeout) as outside, ExitStack() as held:
             if outside:
                 outside.pulse.doing("reading the data", "slow")
+            if config.output.tensorboard:
+                tensorboard.check_installed()
             blueprint = training_blueprint(config)
             job = _Job(updated(config, settled(config, blueprint)), blueprint, read_corpus(config, blueprint))
             if start := decided_once(outside, lambda: _decide(job, outside, held)):
@@ -109,14 +115,14 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
     claim = cache(lambda: held.enter_context(folder.locked()))
     if folder.record_file.exists():
         claim()  # before planning, which would only find that a live run has taken the memory
-    note(what_is_off(job.blueprint.skeleton) + corpus.findings)
+    note((switched_off := what_is_off(job.blueprint.skeleton)) + corpus.findings)
     workload = Workload.of(config, corpus, job.blueprint)
     launch, plan = plan_launch(
         config, job.blueprint, workload, outside, True, earlier_layout(config, earlier)
     )
     launch = replace(launch, config=updated(launch.config, {"output.dir": folder.path}))
     record = RunRecord(job.recipe(launch.config.model.dtype), job.steps, plan.settings)
-    note(untrained_chat_tokens(job.blueprint, corpus.train))
+    note(untrained := untrained_chat_tokens(job.blueprint, corpus.train))
     claim()
     if (now := folder.earlier_run()) and (not earlier or now.recipe != earlier.recipe):
         raise InputError(f"output.dir: another run has just written to {folder.path}. Choose another.")
@@ -127,27 +133,57 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
     )
     if earlier and earlier.steps < job.steps:
         note([f"The run grows from {earlier.steps} to {job.steps} steps, at the longer schedule's rates."])
-    return _Start(launch, plan, record, rewind(folder, launch.config, record))
+    checkpoint = rewind(folder, launch.config, record)
+    notes = Notes(
+        hardware=plan.hardware,
+        trainable_parameters=plan.trainable_parameters,
+        memory=Memory(plan.breakdown, plan.allowances, plan.budget_bytes, launch.on_cpu),
+        train=_counted(corpus.train),
+        evals={name: _counted(examples) for name, examples in corpus.evals.items()},
+        data_findings=corpus.findings + corpus.more_findings + untrained,
+        plan_findings=switched_off + plan.findings,
+    )
+    held.enter_context(reporting(folder, notes))
+    if outside:  # only its watch knows which rank failed first, and may end this process where it stands
+        outside.pulse.last_words = partial(report_end, folder)
+    if config.output.tensorboard:
+        say(f"To follow it: tensorboard --logdir {shlex.quote(str(folder.tensorboard))}")
+    return _Start(launch, plan, record, checkpoint)
+
+
+def _counted(examples: Examples) -> DataSet:
+    lengths = examples.lengths
+    return DataSet(len(examples), int(lengths.sum()), int(examples.supervised.sum()), int(lengths.max()))
 
 
 def _run(job: _Job, start: _Start, outside: Rank | None) -> None:
     launch, plan, checkpoint, folder = start.launch, start.plan, start.checkpoint, job.folder
-    restarts, on_cpu = launch.config.parallel.restarts, launch.config.parallel.device == "cpu"
+    restarts, leads = launch.config.parallel.restarts, outside is None or outside.number == 0
     for restart in range(1, restarts + 2):
         try:
             with with_advice(launch, plan):
-                peak = launch.run(Training(launch, job.corpus, folder, start.record, checkpoint), outside)
+                training = Training(launch, job.corpus, folder, start.record, checkpoint, plan.stages)
+                peak = launch.run(training, outside)
             break
-        except RankError as error:
+        except Exception as error:
+            if launch.config.output.samples and folder.has_finished():  # then only the samples are lost
+                peak = read_run(folder).peak_bytes
+                if leads:
+                    cause = cause_of(error).partition("\n")[0]
+                    note([f"The weights are saved, but there are no sample replies: {cause}"])
+                    amend(folder, no_samples=cause)
+                break
+            if not isinstance(error, RankError):
+                raise
             if restart > restarts:
                 if not outside and (saved := checkpoint_paths(folder.checkpoints)):
                     error.args = (f"{error}\nThe same command resumes from {saved[-1]}.",)
                 raise
             say(f"{error}\nRestart {restart} of {restarts}.")
-            time.sleep(0 if on_cpu else RELEASE_SECONDS)
+            time.sleep(0 if launch.on_cpu else RELEASE_SECONDS)
             checkpoint = rewind(folder, launch.config, start.record)
-    if outside is None or outside.number == 0:
-        planned = plan.process_bytes if on_cpu else plan.peak_bytes
+    if leads:
+        planned = plan.process_bytes if launch.on_cpu else plan.peak_bytes
         say(speed_summary(job.blueprint, [line for line in folder.records() if "loss" in line]))
         say(f"Memory: {format_size(planned)} planned, {format_size(peak)} measured.")
         say(f"Saved {folder.weights}")

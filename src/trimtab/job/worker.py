@@ -1,9 +1,11 @@
 """What each rank does with a job that is planned."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -14,7 +16,9 @@ from trimtab.device import Device, heap, open_device
 from trimtab.errors import DoesNotFitError, RankError, TrimtabError
 from trimtab.job.progress import Follower, leading
 from trimtab.job.quiet import quiet_libraries
+from trimtab.job.reporting import amend, write_card
 from trimtab.job.run_folder import RunFolder, RunRecord
+from trimtab.job.samples import Sampling
 from trimtab.launch.failures import LostTouchError
 from trimtab.launch.ranks import LONGEST_WAIT, Rank, process_group
 from trimtab.launch.stopping import deferring_stops
@@ -24,6 +28,7 @@ from trimtab.models.weights import StartingWeights
 from trimtab.ops.verify import trusted_kernels
 from trimtab.parallel.layout import Layout
 from trimtab.parallel.mesh import Mesh
+from trimtab.results import StageMemory
 from trimtab.terminal import note
 from trimtab.training.build import build
 from trimtab.training.checkpoints import Checkpoint, Position
@@ -44,6 +49,10 @@ class Launch:
     layout: Layout
     heap_ceiling: int | None  # see `heap.controlled`
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.config.parallel.device == "cpu"
+
     def run(self, work: Callable[[Rank], Result], outside: Rank | None) -> Result:
         parallel = self.config.parallel
         if outside or (self.layout.devices == 1 and not parallel.restarts):
@@ -58,7 +67,7 @@ class Launch:
         with ExitStack() as stack:
             stack.enter_context(_explained(rank, device))
             stack.enter_context(torch.random.fork_rng(devices=[]))  # a caller's generator is not ours to seed
-            if config.parallel.device == "cpu":
+            if self.on_cpu:
                 stack.enter_context(heap.controlled(self.heap_ceiling))
             rank.pulse.doing("trying a first collective", "brisk")
             if Mesh.needs_groups(layout):
@@ -84,6 +93,7 @@ class Training:
     folder: RunFolder
     record: RunRecord
     checkpoint: Checkpoint | None
+    planned: list[StageMemory]
 
     @quiet_libraries()
     def __call__(self, rank: Rank) -> int:
@@ -98,20 +108,32 @@ class Training:
                 rank.pulse.doing(f"loading the checkpoint {checkpoint.name}", "slow")
                 checkpoint.restore(engine, folder.checkpoints)
             position = Position.of(config, checkpoint)
-            done = position.step
+            done, leads = position.step, rank.number == 0
             evaluated = {line.get("eval_set", "") for line in folder.records() if line["step"] == done}
 
-            request = stack.enter_context(deferring_stops(announce=rank.number == 0))
+            started = time.monotonic()
+            request = stack.enter_context(deferring_stops(announce=leads))
             follower = Follower(rank.pulse, request, self.record.steps)
             loop = Loop(config, engine, self.corpus, follower, folder.checkpoints, position)
-            with leading(follower, folder.metrics, done) if rank.number == 0 else nullcontext():
+            with leading(follower, folder, done, config.output.tensorboard) if leads else nullcontext():
                 loop.run(engine.mesh.host.objects(evaluated)[0])
                 follower.flush()
             rank.pulse.doing(f"saving {folder.weights.name}", "slow")
-            save_result(engine, blueprint, folder.weights, DTYPES[config.model.dtype])
-            if rank.number == 0:
+            source = blueprint.source
+            card = partial(write_card, folder, sees_images=bool(source.vision), converted=source.is_converted)
+            save_result(engine, blueprint, folder.weights, DTYPES[config.model.dtype], card)
+            if leads:
                 folder.write_record(replace(self.record, finished=True))
-            return loop.peak_bytes()
+            peak = loop.peak_bytes()
+            if leads:
+                amend(folder, peak_bytes=peak)
+            if config.output.samples:
+                rank.pulse.doing("writing sample replies", "slow")
+                sampling = Sampling(config, blueprint, self.corpus, self.planned)
+                taken = sampling.take(engine, time.monotonic() - started, follower.stop_signal)
+                if leads:
+                    amend(folder, **{"no_samples" if isinstance(taken, str) else "samples": taken})
+            return peak
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,13 @@ from trimtab.training.gradients import owns
 Parts = Mapping[str, tuple[Slot, Tensor]]  # by name in the file: a slot, and its local part
 
 
-def save_result(engine: Engine, blueprint: Blueprint, folder: Path, dtype: torch.dtype) -> None:
-    """The adapter in PEFT's layout, or the whole model in Hugging Face's. Every rank must call it."""
+def save_result(
+    engine: Engine, blueprint: Blueprint, folder: Path, dtype: torch.dtype, add: Callable[[Path], None]
+) -> None:
+    """The adapter in PEFT's layout, or the whole model in Hugging Face's. Every rank must call it.
+
+    On the rank that writes, `add` may put more files into the draft.
+    """
     selection, writes = blueprint.selection, engine.mesh.rank == 0
     with replacing(folder) if writes else nullcontext(folder) as draft:
         if selection:
@@ -42,6 +47,7 @@ def save_result(engine: Engine, blueprint: Blueprint, folder: Path, dtype: torch
             write_spread(engine.mesh, parts, draft, "model", trained_dtype=dtype)
         if writes:
             _describe(blueprint, draft, dtype)
+            add(draft)
             for path in (*draft.iterdir(), draft):
                 durable.flush(path)
         written = folder.resolve().with_name(engine.mesh.host.objects(draft.name)[0])
