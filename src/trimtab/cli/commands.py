@@ -14,6 +14,7 @@ from trimtab.cli.data import data
 from trimtab.cli.doctor import doctor
 from trimtab.cli.importing import import_job
 from trimtab.cli.launch import AS_TYPED, launch
+from trimtab.cli.report import report
 from trimtab.errors import DoesNotFitError
 from trimtab.job.plan_view import describe, remedies
 from trimtab.terminal import note, printable, say
@@ -119,6 +120,7 @@ def merge(run: Path, out: Path) -> None:
     say(f"Saved {result.folder}")
 
 
+app.command()(report)
 app.command()(data)
 app.command()(doctor)
 app.command(context_settings=AS_TYPED)(launch)
