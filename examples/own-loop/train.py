@@ -64,6 +64,9 @@ def main():
     parser.add_argument("--out", default="runs/own-loop")
     args = parser.parse_args()
     rates.update(warmup_num_steps=args.warmup, warmup_max_lr=args.rate)
+    settings["experiment"]["training"]["deepspeed"]["tensorboard"].update(
+        output_path=args.out, job_name="tensorboard"
+    )
 
     engine, _, _, _ = trimtab.initialize(config=settings, model=Denoiser())
     engine.load_checkpoint(args.out)

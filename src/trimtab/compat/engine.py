@@ -19,6 +19,7 @@ from trimtab.compat.plain import decoded, encoded, with_tensors
 from trimtab.compat.settings import THRESHOLD, Settings
 from trimtab.errors import InputError
 from trimtab.parallel.in_place import InPlaceSharding
+from trimtab.report.tensorboard import Board
 from trimtab.terminal import note
 from trimtab.training.core import Core
 from trimtab.training.precision import DTYPES, LossScale
@@ -58,6 +59,7 @@ class Engine(nn.Module):
         self._reduced = self._applied = False
         self._boundary: bool | None = None
         self._norm: float | None = None
+        self._board: Board | None = None
         with self._sharding.released():
             self._sharded = [slot for slot in core.slots if slot.trained and isinstance(slot.tensor, DTensor)]
 
@@ -237,6 +239,11 @@ class Engine(nn.Module):
         progress.global_samples += self.train_batch_size()
         progress.updates += self._applied
         progress.skipped_steps += not self._applied
+        if self.global_rank == 0 and (folder := self._settings.tensorboard):
+            self._board = self._board or Board(folder, progress.global_samples)
+            scalars = {"train_loss": loss, "lr": self.get_lr()[0]}
+            scalars |= {"loss_scale": self._scale.value} if self._scale.half else {}
+            self._board.add(progress.global_samples, {f"Train/Samples/{k}": v for k, v in scalars.items()})
         self._scale.update(progress.global_steps, self._applied)
 
     def _check_alike(self) -> None:

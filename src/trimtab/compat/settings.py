@@ -47,13 +47,21 @@ class Settings:
         own.finish("DeepSpeed config")
         section.pop("dataloader_drop_last", None)
         job, notes = _imported(section, devices)
-        monitors = [
-            name for name in ("tensorboard", "wandb", "comet", "csv_monitor") if given.get(f"{name}.enabled")
-        ]
+        monitors = [name for name in ("wandb", "comet", "csv_monitor") if given.get(f"{name}.enabled")]
         notes += [
-            f"{name}: the engine writes no logs, so record what you need in your loop." for name in monitors
+            f"{name}: the engine writes only TensorBoard's logs, so record what you need in your loop."
+            for name in monitors
         ]
         return cls(section, job, batch, drop_last, least, notes)
+
+    @property
+    def tensorboard(self) -> Path | None:
+        """Where DeepSpeed would write its events."""
+        if not self.job.output.tensorboard:
+            return None
+        given = flattened(self.section)
+        parent, name = (given.get(f"tensorboard.{key}") for key in ("output_path", "job_name"))
+        return Path(str(parent or "output"), str(name or "DeepSpeedJobName"))
 
     def schedule_from(self, rate: float) -> OptimConfig:
         """The config's schedule for a group of parameters that has its own rate."""

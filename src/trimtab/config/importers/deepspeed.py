@@ -116,6 +116,8 @@ def import_deepspeed(
         sheet.put("optim.schedule", "constant")
     _precision(sheet, alone, auto)
     _zero(sheet)
+    if sheet.get("tensorboard.enabled", bool):
+        sheet.tensorboard("tensorboard.enabled")
     sheet.refuse_if_on(_LACKING | {f"{name}.enabled": "trimtab has no such feature" for name in _SWITCHED})
     sheet.ignore(
         [

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from pathlib import PurePath
 from typing import Any
 
@@ -94,6 +95,17 @@ class Sheet:
     def devices(self) -> int | None:
         count = self.setting("parallel.devices")
         return count if type(count) is int and count > 0 else None
+
+    def tensorboard(self, name: str) -> None:
+        """A job that asks for logs under `name` is not refused for want of the library."""
+        if find_spec("tensorboard"):
+            self.put("output.tensorboard", True, name)
+        else:
+            self.note(
+                f"{name}: no TensorBoard events are written without trimtab's `tensorboard` extra. "
+                "In trimtab's folder, run: pip install '.[tensorboard]'",
+                name,
+            )
 
     def note(self, text: str, *names: str) -> None:
         """`names` are accounted for by it."""

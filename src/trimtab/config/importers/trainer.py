@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -185,6 +186,8 @@ def _hardware(sheet: Sheet) -> None:
 
 def _output(sheet: Sheet) -> None:
     sheet.copy("output_dir", "output.dir", str)
+    if re.search(r"\b(tensorboard|all)\b", str(sheet.given.get("report_to"))):
+        sheet.tensorboard("report_to")
     if sheet.get("save_total_limit", int, 0) > 0:
         sheet.copy("save_total_limit", "output.keep", int)
     evaluation = sheet.spelling("eval_strategy", "evaluation_strategy")

@@ -89,6 +89,8 @@ def _files(sheet: Sheet, folder: str) -> None:
     if "output.dir" not in sheet.overrides and (save := sheet.get("--save", str)):
         sheet.put("output.dir", _inside(folder, save), "--save")
     sheet.copy("--save-interval", "output.save_every", int)
+    if "--tensorboard-dir" in sheet:
+        sheet.tensorboard("--tensorboard-dir")
 
 
 def _data(sheet: Sheet, folder: str) -> None:
