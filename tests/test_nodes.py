@@ -87,6 +87,7 @@ def test_a_death_is_told_although_torchrun_ends_the_other_ranks(nodes, tmp_path)
         ranks[2].signal(signal.SIGTERM)
         assert all(rank.status() for rank in ranks)
     assert all(re.match("Rank 3 .* died while taking step 1", error) for error in told_on_each_node(ranks))
+    assert re.search("Rank 3 .* died while taking step 1", (tmp_path / "run" / "report.html").read_text())
 
 
 def test_a_stop_while_planning_ends_the_other_node(nodes, tmp_path):
