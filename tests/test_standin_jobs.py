@@ -1,5 +1,6 @@
 """Whole jobs on a second device, which refuses any tensor that is left on the CPU."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -111,6 +112,14 @@ def test_several_cards(files, degrees, tmp_path):
             pool.map(lambda place: run_on_standin(train_as_rank, settings, place, count=len(places)), places)
         )
     assert_same(outcome(tmp_path / "run"), reference(model, ROWS, adapter))
+
+
+def test_sample_replies_are_the_cpus(files, tmp_path):
+    settings = {"output__samples": 2, "output__sample_tokens": 4, "train__steps": 1}
+    on_card = run_on_standin(train, job(*files[:2], tmp_path / "card", **settings, **AUTO))
+    on_cpu = trimtab.train(job(*files[:2], tmp_path / "cpu", **settings, parallel__device="cpu"))
+    taken = [json.loads((each.dir / "report.json").read_text())["samples"] for each in (on_card, on_cpu)]
+    assert taken[0] == taken[1] and len(taken[0]) == 2
 
 
 def test_a_tensor_left_on_the_cpu_fails(files, tmp_path):

@@ -23,10 +23,9 @@ from trimtab.training.precision import DTYPES
 CANDIDATES = 256
 SHORT_TOKENS = 256  # longer prompts are taken only where there are too few of these
 OPENING_TOKENS = 96  # the most that is taken as the prompt of a text that is learned throughout
-LEAST_SECONDS, MOST_SHARE = (
-    5.0,
-    0.01,
-)  # for each round of replies: the greater of this, and this of the training
+# Each round of replies may take the greater of these.
+LEAST_SECONDS = 5.0
+MOST_SHARE = 0.01  # of the training's time
 NO_TOKENIZER = "The model has no tokenizer, so its replies cannot be written as text."
 NO_PROMPT = "No example that was looked at begins with a prompt that leaves room for a reply."
 NO_TIME = "The time for replies ran out, or a signal came, before there was one."
@@ -48,9 +47,8 @@ class Sampling:
         examples = next(iter(self.corpus.evals.values()), self.corpus.train)
         prompts = self._prompts(examples, self.blueprint.source.context)
         if not (caches := self._cache_fits(prompts)):  # then no pass may be longer than a planned one
-            prompts = self._prompts(
-                examples, int(max(examples.lengths.max(), self.corpus.train.lengths.max()))
-            )
+            longest = max(examples.lengths.max(), self.corpus.train.lengths.max())
+            prompts = self._prompts(examples, int(longest))
         if not prompts:
             return NO_PROMPT
         speaker = Speaker(engine, examples, ends, caches)
@@ -84,9 +82,7 @@ class Sampling:
                 found.setdefault(example.content()[:length].tobytes(), Prompt(index, length, room))
         short = [prompt for prompt in found.values() if prompt.length <= SHORT_TOKENS]
         if len(short) < count:
-            return sorted(
-                sorted(found.values(), key=lambda each: each.length)[:count], key=lambda each: each.example
-            )
+            return sorted(found.values(), key=lambda each: each.length)[:count]
         return [short[number * len(short) // count] for number in range(count)]
 
     def _cache_fits(self, prompts: Sequence[Prompt]) -> bool:

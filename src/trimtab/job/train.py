@@ -115,7 +115,7 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
     claim = cache(lambda: held.enter_context(folder.locked()))
     if folder.record_file.exists():
         claim()  # before planning, which would only find that a live run has taken the memory
-    note((switched_off := what_is_off(job.blueprint.skeleton)) + corpus.findings)
+    note(what_is_off(job.blueprint.skeleton) + corpus.findings)
     workload = Workload.of(config, corpus, job.blueprint)
     launch, plan = plan_launch(
         config, job.blueprint, workload, outside, True, earlier_layout(config, earlier)
@@ -134,16 +134,7 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
     if earlier and earlier.steps < job.steps:
         note([f"The run grows from {earlier.steps} to {job.steps} steps, at the longer schedule's rates."])
     checkpoint = rewind(folder, launch.config, record)
-    notes = Notes(
-        hardware=plan.hardware,
-        trainable_parameters=plan.trainable_parameters,
-        memory=Memory(plan.breakdown, plan.allowances, plan.budget_bytes, launch.on_cpu),
-        train=_counted(corpus.train),
-        evals={name: _counted(examples) for name, examples in corpus.evals.items()},
-        data_findings=corpus.findings + corpus.more_findings + untrained,
-        plan_findings=switched_off + plan.findings,
-    )
-    held.enter_context(reporting(folder, notes))
+    held.enter_context(reporting(folder, _notes(job, plan, launch.on_cpu, untrained)))
     if outside:  # only its watch knows which rank failed first, and may end this process where it stands
         outside.pulse.last_words = partial(report_end, folder)
     if config.output.tensorboard:
@@ -151,9 +142,21 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
     return _Start(launch, plan, record, checkpoint)
 
 
-def _counted(examples: Examples) -> DataSet:
-    lengths = examples.lengths
-    return DataSet(len(examples), int(lengths.sum()), int(examples.supervised.sum()), int(lengths.max()))
+def _notes(job: _Job, plan: Plan, on_cpu: bool, more_findings: list[str]) -> Notes:
+    def counted(examples: Examples) -> DataSet:
+        lengths = examples.lengths
+        return DataSet(len(examples), int(lengths.sum()), int(examples.supervised.sum()), int(lengths.max()))
+
+    corpus = job.corpus
+    return Notes(
+        hardware=plan.hardware,
+        trainable_parameters=plan.trainable_parameters,
+        memory=Memory(plan.breakdown, plan.allowances, plan.budget_bytes, on_cpu),
+        train=counted(corpus.train),
+        evals={name: counted(examples) for name, examples in corpus.evals.items()},
+        data_findings=corpus.findings + corpus.more_findings + more_findings,
+        plan_findings=what_is_off(job.blueprint.skeleton) + plan.findings,
+    )
 
 
 def _run(job: _Job, start: _Start, outside: Rank | None) -> None:
@@ -167,8 +170,8 @@ def _run(job: _Job, start: _Start, outside: Rank | None) -> None:
             break
         except Exception as error:
             if launch.config.output.samples and folder.has_finished():  # then only the samples are lost
-                peak = read_run(folder).peak_bytes
                 if leads:
+                    peak = read_run(folder).peak_bytes
                     cause = cause_of(error).partition("\n")[0]
                     note([f"The weights are saved, but there are no sample replies: {cause}"])
                     amend(folder, no_samples=cause)

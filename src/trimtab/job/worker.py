@@ -118,12 +118,7 @@ class Training:
             with leading(follower, folder, done, config.output.tensorboard) if leads else nullcontext():
                 loop.run(engine.mesh.host.objects(evaluated)[0])
                 follower.flush()
-            rank.pulse.doing(f"saving {folder.weights.name}", "slow")
-            source = blueprint.source
-            card = partial(write_card, folder, sees_images=bool(source.vision), converted=source.is_converted)
-            save_result(engine, blueprint, folder.weights, DTYPES[config.model.dtype], card)
-            if leads:
-                folder.write_record(replace(self.record, finished=True))
+            self._save(rank, engine, blueprint)
             peak = loop.peak_bytes()
             if leads:
                 amend(folder, peak_bytes=peak)
@@ -134,6 +129,14 @@ class Training:
                 if leads:
                     amend(folder, **{"no_samples" if isinstance(taken, str) else "samples": taken})
             return peak
+
+    def _save(self, rank: Rank, engine: Engine, blueprint: Blueprint) -> None:
+        folder, source = self.folder, blueprint.source
+        rank.pulse.doing(f"saving {folder.weights.name}", "slow")
+        card = partial(write_card, folder, sees_images=bool(source.vision), converted=source.is_converted)
+        save_result(engine, blueprint, folder.weights, DTYPES[self.launch.config.model.dtype], card)
+        if rank.number == 0:
+            folder.write_record(replace(self.record, finished=True))
 
 
 @dataclass(frozen=True)
