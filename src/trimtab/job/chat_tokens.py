@@ -14,7 +14,6 @@ from torch.nn.functional import normalize
 from trimtab.checkpoint.reader import WeightFiles
 from trimtab.data import Examples
 from trimtab.models.blueprint import Blueprint
-from trimtab.models.stored import StoredModel
 
 # SmolLM2-135M's end-of-turn token has a cosine of 0.9999 with its unused ones, and 0.991 after chat training.
 ALIKE = 0.999
@@ -40,7 +39,7 @@ def untrained_chat_tokens(blueprint: Blueprint, examples: Examples) -> list[str]
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = [name for name, module in model.named_modules() if any(module is end for end in ends)]
     head = next((name for name in names if model.get_submodule(name) is ends[1]), None)
-    stored = StoredModel(model, blueprint.source.weights())
+    stored = blueprint.stored
     # Rows past the tokenizer's last token were never seen either.
     unseen = sorted({*used, *added[-ROWS_READ:], *range(blueprint.vocabulary)[-4:]})
     found: set[int] = set()

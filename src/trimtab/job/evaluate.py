@@ -10,11 +10,10 @@ from trimtab.errors import InputError, TrimtabError
 from trimtab.export.saved import find_saved
 from trimtab.job.agree import decided_once
 from trimtab.job.launching import plan_launch, with_advice
-from trimtab.job.prepare import read_corpus
+from trimtab.job.prepare import read_corpus, saved_blueprint
 from trimtab.job.quiet import quiet_libraries
 from trimtab.job.worker import Evaluation
 from trimtab.launch.outside import outside_rank
-from trimtab.models.blueprint import Blueprint
 from trimtab.planner.workload import Workload
 from trimtab.terminal import note
 
@@ -23,7 +22,7 @@ from trimtab.terminal import note
 def evaluate(config: Config, adapter: str | None) -> dict[str, Any] | None:
     """On `data.eval` if the job has it, else on `data.path`. None on all but the first of torchrun's ranks."""
     config = _with_adapter(config, adapter)
-    blueprint = Blueprint(config.model, config.lora if config.lora.init_from else None)
+    blueprint = saved_blueprint(config)
     corpus = read_corpus(config, blueprint)
     sets = corpus.evals or {"data": corpus.train}
     workload = Workload.of(config, replace(corpus, train=next(iter(sets.values())), evals=sets), blueprint)
@@ -34,7 +33,7 @@ def evaluate(config: Config, adapter: str | None) -> dict[str, Any] | None:
             outside, lambda: plan_launch(config, blueprint, workload, outside, training=False)
         )
         with with_advice(launch, plan):
-            losses = launch.run(Evaluation(launch, sets), outside)
+            losses = launch.run(Evaluation(launch, blueprint, sets), outside)
 
     if not math.isfinite(sum(losses.values())):
         raise TrimtabError(

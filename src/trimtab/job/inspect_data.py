@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from trimtab.config import Config
 from trimtab.data import IGNORE, Examples
-from trimtab.job.prepare import read_corpus
+from trimtab.job.prepare import read_corpus, saved_blueprint
 from trimtab.job.quiet import quiet_libraries
-from trimtab.models.blueprint import Blueprint
 
 Stretch = tuple[str, bool]  # text, and whether it is supervised
 _MOST_BINS = 10
@@ -19,7 +18,7 @@ _MOST_BINS = 10
 @quiet_libraries()
 def inspect_data(config: Config, show: int) -> tuple[dict[str, Any], list[list[Stretch]]]:
     """The figures, and the text of the first `show` examples."""
-    blueprint = Blueprint(config.model, config.lora if config.lora.init_from else None)
+    blueprint = saved_blueprint(config)
     corpus = read_corpus(config, blueprint)
     train = corpus.train
     rows = [

@@ -51,7 +51,7 @@ def plan_launch(
             )
         )
     say(verdict(plan))
-    blueprint.source.weights()  # fetched once, and found whole, before any worker starts
+    _ = blueprint.stored  # fetched once, and found whole, before any worker starts
     note(blueprint.source.findings())
     resolved = updated(config, plan.settings | settled(config, blueprint))
     return Launch(resolved, layout, hardware.heap_ceiling(plan.peak_bytes, plan.process_bytes)), plan

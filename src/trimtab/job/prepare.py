@@ -17,6 +17,11 @@ def training_blueprint(config: Config) -> Blueprint:
     return blueprint
 
 
+def saved_blueprint(config: Config) -> Blueprint:
+    """The model as its files have it, with no new adapter."""
+    return Blueprint(config.model, config.lora if config.lora.init_from else None)
+
+
 def read_corpus(config: Config, blueprint: Blueprint) -> Corpus:
     source, tokenizer, most = blueprint.source, blueprint.tokenizer(), config.data.max_image_tokens
     if most and not blueprint.vision:
@@ -30,7 +35,7 @@ def read_corpus(config: Config, blueprint: Blueprint) -> Corpus:
         config.data,
         tokenizer,
         vocab_size=blueprint.vocabulary,
-        context=blueprint.source.context,
+        context=source.context,
         seed=config.train.seed,
         processor=processor,
     )

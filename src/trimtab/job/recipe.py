@@ -47,10 +47,10 @@ def recipe_of(config: Config, corpus: Corpus) -> Recipe:
 
 def model_recipe(blueprint: Blueprint) -> Recipe:
     """Reads a little of every weight."""
-    source, tokenizer, start = blueprint.source, blueprint.tokenizer(), blueprint.start
-    fields = {key: value for key, value in source.fields.items() if key not in _PROVENANCE}
+    tokenizer, start = blueprint.tokenizer(), blueprint.start
+    fields = {key: value for key, value in blueprint.source.fields.items() if key not in _PROVENANCE}
     return {
-        "the base model": digest_of(fields, _sampled(source.weights())),
+        "the base model": digest_of(fields, _sampled(blueprint.stored.files)),
         "the tokenizer": tokenizer and digest_of(tokenizer.get_vocab(), tokenizer.chat_template),
         "the adapter in lora.init_from": start and _sampled(WeightFiles(start.folder, STEM)),
     }

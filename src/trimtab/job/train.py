@@ -136,7 +136,8 @@ def _run(job: _Job, start: _Start, outside: Rank | None) -> None:
     for restart in range(1, restarts + 2):
         try:
             with with_advice(launch, plan):
-                peak = launch.run(Training(launch, job.corpus, folder, start.record, checkpoint), outside)
+                work = Training(launch, job.blueprint, job.corpus, folder, start.record, checkpoint)
+                peak = launch.run(work, outside)
             break
         except RankError as error:
             if restart > restarts:

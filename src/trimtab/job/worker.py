@@ -12,6 +12,7 @@ from trimtab.config import Config
 from trimtab.data import Corpus, Examples
 from trimtab.device import Device, heap, open_device
 from trimtab.errors import DoesNotFitError, RankError, TrimtabError
+from trimtab.job.prepare import saved_blueprint, training_blueprint
 from trimtab.job.progress import Follower, leading
 from trimtab.job.quiet import quiet_libraries
 from trimtab.job.run_folder import RunFolder, RunRecord
@@ -78,8 +79,16 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Training:
+class _Work:
     launch: Launch
+    blueprint: Blueprint | None  # the launcher's, which a worker in a fresh interpreter makes again
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"blueprint": None}
+
+
+@dataclass(frozen=True)
+class Training(_Work):
     corpus: Corpus
     folder: RunFolder
     record: RunRecord
@@ -92,7 +101,7 @@ class Training:
         with ExitStack() as stack:
             with _explained(rank):
                 stack.enter_context(rank.pulse.logging_to(folder.log(rank.number), diverted=rank.count > 1))
-            blueprint = Blueprint(config.model, config.lora if config.train.method == "lora" else None)
+            blueprint = self.blueprint or training_blueprint(config)
             engine = stack.enter_context(self.launch.engine(rank, blueprint, training=True))
             if checkpoint:
                 rank.pulse.doing(f"loading the checkpoint {checkpoint.name}", "slow")
@@ -115,14 +124,13 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    launch: Launch
+class Evaluation(_Work):
     sets: dict[str, Examples]
 
     @quiet_libraries()
     def __call__(self, rank: Rank) -> dict[str, float]:
         config = self.launch.config
-        blueprint = Blueprint(config.model, config.lora if config.lora.init_from else None)
+        blueprint = self.blueprint or saved_blueprint(config)
         losses = {}
         with self.launch.engine(rank, blueprint, training=False) as engine:
             for name, examples in self.sets.items():

@@ -1,6 +1,7 @@
 """What is to be trained, settled and checked from the model's config alone, before any weight is read."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from trimtab.lora.targets import Selection, select
 from trimtab.models.families import family_of
 from trimtab.models.linears import block_linears, layer_list
 from trimtab.models.source import ModelSource
+from trimtab.models.stored import StoredModel
 from trimtab.models.vision import PARTS, VisionParts
 
 
@@ -82,7 +84,17 @@ class Blueprint:
         )
 
     def tokenizer(self) -> Any:
+        """Loaded once, and only if it is asked for. None if the model has none."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Any:
         return self.source.tokenizer(self.start.folder if self.start else None)
+
+    @cached_property
+    def stored(self) -> StoredModel:
+        """The base model's weights: fetched, found whole and matched to the skeleton, but not read."""
+        return StoredModel(self.skeleton, self.source.weights())
 
     def layer_of(self, name: str) -> int | None:
         """The number of the layer that a module or parameter is in."""

@@ -1,6 +1,8 @@
 """A folder or a Hub name, and the files there. Weights are fetched only when asked for."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -18,7 +20,10 @@ class NotFound(InputError):
 
 
 class Location:
-    """`key` is the setting that gave `path`. With `code`, Python files are fetched too."""
+    """`key` is the setting that gave `path`. With `code`, Python files are fetched too.
+
+    The Hub is asked once for each kind of file, and all come from the commit that the first came from.
+    """
 
     def __init__(self, key: str, path: str, code: bool = False) -> None:
         self.key, self.path, self._code = key, path, code
@@ -26,6 +31,8 @@ class Location:
         self.local = Path(os.path.expanduser(path))
         if self.local.name == "config.json" and os.path.isfile(self.local):
             self.local = self.local.parent
+        self._snapshot: Path | None = None  # in the Hub's cache, where it is named after its commit
+        self._fetched: set[str] = set()  # patterns
 
     @property
     def name(self) -> str:
@@ -39,25 +46,30 @@ class Location:
                 fix = "An adapter goes in lora.init_from." if adapter else "Give the model's own folder."
                 raise NotFound(f"{self.key}: {self.path} has no config.json. {fix}")
             return self.local / "config.json"
-        try:
-            return Path(hf_hub_download(self.path, "config.json"))
-        except Exception as error:  # the Hub client's errors share no base class
-            raise self._unreachable(error) from None
+        if self._snapshot is None or not (self._snapshot / "config.json").is_file():
+            with self._asking_the_hub():
+                self._snapshot = Path(hf_hub_download(self.path, "config.json")).parent
+        return self._snapshot / "config.json"
 
     def folder(self, weights: bool) -> Path:
         if not self._is_on_hub():
             return self.local
         small = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", *(["*.py"] if self._code else [])]
         for patterns in _WEIGHT_FILES if weights else ([],):
-            try:
-                folder = Path(
-                    snapshot_download(self.path, allow_patterns=small + patterns, ignore_patterns="*/*")
-                )
-            except Exception as error:
-                raise self._unreachable(error) from None
+            folder = self._fetch(small + patterns)
             if any(any(folder.glob(pattern)) for pattern in patterns):
                 break
         return folder
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        if self._snapshot is None or not self._fetched.issuperset(patterns):
+            commit = self._snapshot.name if self._snapshot else None
+            with self._asking_the_hub():
+                self._snapshot = Path(
+                    snapshot_download(self.path, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
+                )
+            self._fetched.update(patterns)
+        return self._snapshot
 
     def _is_on_hub(self) -> bool:
         if os.path.isdir(self.local):
@@ -66,11 +78,15 @@ class Location:
             raise NotFound(f"{self.key}: {self.path} is not a folder. Give a model's folder or its Hub name.")
         return True
 
-    def _unreachable(self, error: Exception) -> NotFound:
-        return NotFound(
-            f"{self.key}: {self.path} is not a folder, and the Hub did not supply it "
-            f"({brief(error)}). Check the spelling, your access to the model, and the network."
-        )
+    @contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the Hub client's errors share no base class
+            raise NotFound(
+                f"{self.key}: {self.path} is not a folder, and the Hub did not supply it "
+                f"({brief(error)}). Check the spelling, your access to the model, and the network."
+            ) from None
 
 
 def brief(error: Exception) -> str:

@@ -21,9 +21,9 @@ from trimtab.errors import InputError, nearest
 from trimtab.models import megatron, qwen1
 from trimtab.models.families import vision_of
 from trimtab.models.location import Location, NotFound, brief
+from trimtab.models.stored import CHECK_WEIGHTS
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_CHECK = "Check that they are complete, and that the config and model.overrides describe them."
 _VISUALGLM = (
     "is VisualGLM-6B, whose own code does not load under transformers 4.34 or later. The nearest model that "
     "trains here is BLIP-2, such as Salesforce/blip2-opt-6.7b: a ViT and a Q-Former, before another language model."
@@ -226,13 +226,13 @@ class ModelSource:
         model, layers = self.skeleton().state_dict(), self.config.num_hidden_layers
         optional = {"lm_head.weight"} if self.config.tie_word_embeddings else set()
         if lacking := [name for name in model if name not in tensors and name not in optional]:
-            raise InputError(f"The weights in {self.settings.path} lack {lacking[0]}. {_CHECK}")
+            raise InputError(f"The weights in {self.settings.path} lack {lacking[0]}. {CHECK_WEIGHTS}")
         for name, tensor in tensors.items():
             if name in model:
                 self._check_shape(name, tensor.shape, model[name])
             elif not (name.startswith("model.layers.") and int(name.split(".")[2]) >= layers):
                 raise InputError(
-                    f"The weights in {self.settings.path} hold {name}, and the model does not. {_CHECK}"
+                    f"The weights in {self.settings.path} hold {name}, and the model does not. {CHECK_WEIGHTS}"
                 )
         return {name: tensors[name] for name in model if name in tensors}
 
@@ -240,7 +240,7 @@ class ModelSource:
         if shape != needed.shape:
             raise InputError(
                 f"{name} in {self.settings.path} has shape {list(shape)}, and the config needs "
-                f"{list(needed.shape)}. {_CHECK}"
+                f"{list(needed.shape)}. {CHECK_WEIGHTS}"
             )
 
 

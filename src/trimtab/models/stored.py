@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 from trimtab.checkpoint.reader import WeightFiles
 from trimtab.errors import InputError
 
-_CHECK = "Check that they are complete, and that config.json and model.overrides describe them."
+CHECK_WEIGHTS = "Check that they are complete, and that the config and model.overrides describe them."
 
 
 class StoredModel:
@@ -67,7 +67,7 @@ class StoredModel:
             targets = converter.target_patterns
             if name in (first.replace(targets[0], target) for target in targets):
                 return self._convert(name, first, deepcopy(converter))
-        raise InputError(f"The weights in {self.files.folder} lack {name}. {_CHECK}")
+        raise InputError(f"The weights in {self.files.folder} lack {name}. {CHECK_WEIGHTS}")
 
     def _convert(self, name: str, first: str, converter: Any) -> Tensor:
         for key, pattern in self._parts[first]:
@@ -77,8 +77,8 @@ class StoredModel:
         try:
             result = converter.convert(first, model=self._skeleton, config=self._skeleton.config)[name]
         except (RuntimeError, ValueError, LookupError) as error:
-            raise InputError(f"{misfit} ({error}). {_CHECK}") from error
+            raise InputError(f"{misfit} ({error}). {CHECK_WEIGHTS}") from error
         tensor = result[0] if isinstance(result, list) else result
         if tensor.shape != (needed := self.tensors[name].shape):
-            raise InputError(f"{misfit}: they give shape {list(tensor.shape)}, not {list(needed)}. {_CHECK}")
+            raise InputError(f"{misfit}: they give shape {list(tensor.shape)}, not {list(needed)}. {CHECK_WEIGHTS}")
         return tensor

@@ -14,7 +14,6 @@ from trimtab.errors import InputError
 from trimtab.lora.peft_format import STEM, file_key
 from trimtab.models.blueprint import Blueprint
 from trimtab.models.slots import Slot
-from trimtab.models.stored import StoredModel
 from trimtab.ops.four_bit import Reader
 from trimtab.ops.region import Region
 from trimtab.parallel.sharding import held_rows
@@ -50,9 +49,8 @@ class StartingWeights:
 
     def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
         self.seed = seed
-        self.files = blueprint.source.weights()
+        self._stored, self.files = blueprint.stored, blueprint.stored.files
         self.adapter = WeightFiles(blueprint.start.folder, STEM) if blueprint.start else None
-        self._stored = StoredModel(blueprint.skeleton, self.files)
 
     def reader(self, slot: Slot) -> Reader:
         transposed = slot.four_bit is not None and bool(slot.module.transposed)
