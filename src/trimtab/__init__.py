@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trimtab.compat.distributed import init_distributed
     from trimtab.compat.start import add_config_arguments, initialize
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "DoesNotFitError",

@@ -1,5 +1,6 @@
 """Messages for people. They go to stderr, and text from a user's files stays text."""
 
+import io
 import os
 import re
 import sys
@@ -11,6 +12,23 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """With control characters spelled out, so that no file can move the cursor or retitle the window."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def forgive_encodings() -> None:
+    """What the locale cannot encode is spelled out, as on stderr, and what it cannot decode goes to `typed`."""
+    for stream, errors in ((sys.stdout, "backslashreplace"), (sys.stdin, "surrogateescape")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
+
+
+def typed(text: str) -> str:
+    """An argument or a line of input. Bytes that are not of the locale's encoding are taken as UTF-8."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def can_redraw() -> bool:
+    """Whether stderr is a terminal on which a progress bar can move."""
+    return sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
 def say(text: str) -> None:

@@ -5,14 +5,15 @@ import sys
 from typing import Any
 
 from trimtab.cli.commands import app
-from trimtab.errors import Stopped, TrimtabError
+from trimtab.errors import InputError, Stopped, TrimtabError
 from trimtab.launch.stopping import die_with_torchrun, handling
-from trimtab.terminal import say
+from trimtab.terminal import forgive_encodings, say
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # importing torch and transformers makes a million objects, and no garbage
     die_with_torchrun()
+    forgive_encodings()
     try:
         with handling(_stop):
             app(prog_name="trimtab")
@@ -22,6 +23,11 @@ def main() -> None:
         if not error.told:
             say(f"error: {error}")
         sys.exit(error.exit_status)
+    except UnicodeEncodeError as error:
+        if (encoding := sys.getfilesystemencoding()) == "utf-8":
+            raise
+        say(f"error: this locale's {encoding} cannot spell {error.object!r:.200}. Set PYTHONUTF8=1.")
+        sys.exit(InputError.exit_status)
     except RuntimeError as error:
         if "Failed to load the backend extension" not in str(error):
             raise

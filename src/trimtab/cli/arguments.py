@@ -16,7 +16,8 @@ Words = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="[JOB] [key=value ...]",
-        help="A job file, trimtab's or another trainer's, then settings that override it.",
+        help="A job file, trimtab's or another trainer's, then settings that override it. The keys start with "
+        "model., data., lora., train., optim., parallel. or output., and docs/settings.md lists them.",
     ),
 ]
 TAKES_FLAGS = {"ignore_unknown_options": True}  # Megatron's stay among the words

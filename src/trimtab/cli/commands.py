@@ -9,22 +9,39 @@ import typer
 
 import trimtab
 from trimtab.cli.arguments import TAKES_FLAGS, Json, Words, job_of, show_answer, split_words
+from trimtab.cli.completion import complete, completion
 from trimtab.cli.convert import convert
 from trimtab.cli.data import data
 from trimtab.cli.doctor import doctor
+from trimtab.cli.help import explain
 from trimtab.cli.importing import import_job
 from trimtab.cli.launch import AS_TYPED, launch
 from trimtab.errors import DoesNotFitError
 from trimtab.job.plan_view import describe, remedies
-from trimtab.terminal import note, printable, say
+from trimtab.terminal import note, printable, say, typed
 
 app = typer.Typer(
-    help="Fine-tune language models: know first whether the job fits, and get one result on any layout.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"trimtab {trimtab.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Fine-tune language models: know first whether the job fits, and get one result on any layout."""
 
 
 @app.command(context_settings=TAKES_FLAGS)
@@ -37,7 +54,7 @@ def train(words: Words = None) -> None:
 def plan(
     words: Words = None,
     hardware: Annotated[
-        str | None, typer.Option(help="Such as 8x910B or 4x24GiB. Default: this machine.")
+        str | None, typer.Option(metavar="CARDS", help="Such as 8x910B or 4x24GiB. Default: this machine.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -56,10 +73,12 @@ def plan(
 @app.command("eval")
 def evaluate(
     words: Words = None,
-    adapter: Annotated[str | None, typer.Option(help="An adapter's folder, or a run's.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="DIR", help="An adapter's folder, or a run's.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """The loss on data.eval, or else on data.path."""
+    """Measure the loss on data.eval, or else on data.path."""
     config = job_of(words)
     from trimtab.job import evaluate
 
@@ -76,13 +95,15 @@ def evaluate(
 
 @app.command()
 def chat(
-    run_or_model: str,
-    prompt: Annotated[str | None, typer.Option(help="Answer this and stop.")] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or npu.")] = "auto",
+    run_or_model: Annotated[
+        str, typer.Argument(help="A run's folder, an adapter's, or a model's folder or Hub name.")
+    ],
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this and stop.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest reply.")] = 256,
+    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|npu", help="Where the model runs.")] = "auto",
     image: Annotated[
-        list[str] | None, typer.Option(help="An image for the first message; repeatable.")
+        list[str] | None, typer.Option(metavar="FILE", help="An image for the first message; repeatable.")
     ] = None,
 ) -> None:
     """Talk to a run, an adapter or a model. Replies are greedy. End with Ctrl-D."""
@@ -90,11 +111,11 @@ def chat(
     from trimtab.export.chat import Chat
     from trimtab.job.quiet import quiet_libraries
 
-    messages = [{"role": "system", "content": system}] if system else []
+    messages = [{"role": "system", "content": typed(system)}] if system else []
     with quiet_libraries():
         model = Chat(run_or_model, open_device(device))
         for text in _typed_lines() if prompt is None else [prompt]:
-            messages.append({"role": "user", "content": text})
+            messages.append({"role": "user", "content": typed(text)})
             reply = model.reply(
                 messages,
                 max_new_tokens,
@@ -106,7 +127,10 @@ def chat(
 
 
 @app.command()
-def merge(run: Path, out: Path) -> None:
+def merge(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or an adapter's.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the model.")],
+) -> None:
     """Add a run's adapter to its base, and write a model that plain transformers loads."""
     from trimtab.export import merge
     from trimtab.job.quiet import quiet_libraries
@@ -134,3 +158,8 @@ def _typed_lines() -> Iterator[str]:
             return
         if line.strip():
             yield line.rstrip("\n")
+
+
+app.command()(completion)
+app.command(hidden=True)(complete)
+explain(app)

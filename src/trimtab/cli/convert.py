@@ -13,13 +13,14 @@ _KEYS = ("model.tokenizer", "model.config", "model.overrides")
 
 
 def convert(
-    source: str,
-    out: Path,
+    source: Annotated[str, typer.Argument(help="A checkpoint's folder, or a Hub name.")],
+    out: Annotated[Path, typer.Argument(help="A new folder for the result.")],
     words: Annotated[
         list[str] | None, typer.Argument(metavar="[key=value ...]", help=f"Any of {', '.join(_KEYS)}.")
     ] = None,
     base: Annotated[
-        str | None, typer.Option(help="The model that it is for, if SOURCE holds an adapter alone.")
+        str | None,
+        typer.Option(metavar="MODEL", help="The model that it is for, if SOURCE holds an adapter alone."),
     ] = None,
 ) -> None:
     """Write a Megatron checkpoint or first-generation Qwen as transformers and PEFT read it."""

@@ -1,6 +1,5 @@
 """`trimtab data`."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +14,7 @@ _BAR_WIDTH = 40
 
 def data(
     words: Words = None,
-    show: Annotated[int, typer.Option(min=0, help="How many examples to print.")] = 3,
+    show: Annotated[int, typer.Option(min=0, metavar="N", help="How many examples to print.")] = 3,
     as_json: Json = False,
 ) -> None:
     """Show what a job would train on. Supervised text stands in [[ ]], and in colour on a terminal."""
@@ -38,9 +37,8 @@ def data(
 
 
 def _literal(text: str, style: str = "") -> Text:
-    """A Text is never read as markup. What the terminal cannot encode is spelled out."""
-    encoding = sys.stdout.encoding or "utf-8"
-    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)
+    """A Text is never read as markup."""
+    return Text(printable(text), style)
 
 
 def _histogram(bins: list[dict[str, int]]) -> list[str]:

@@ -15,12 +15,18 @@ _LONGEST = 3600
 
 
 def doctor(
-    devices: Annotated[int | None, typer.Option(min=1, help="How many to try; by default, all.")] = None,
+    devices: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many to try; by default, all.")
+    ] = None,
     log: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, help="Explain this log of a failed job instead."),
+        typer.Option(
+            exists=True, dir_okay=False, metavar="FILE", help="Explain this log of a failed job instead."
+        ),
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds that a device or a collective may take.")] = 60,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a device or a collective may take.")
+    ] = 60,
     as_json: Json = False,
 ) -> None:
     """Check this machine's versions, devices and collectives, or explain a failed job's log."""

@@ -1,5 +1,7 @@
 """`trimtab import`."""
 
+import sys
+
 from trimtab.cli.arguments import Words, split_words
 from trimtab.config import read_job
 from trimtab.config.load import NO_DATA
@@ -28,4 +30,5 @@ def import_job(words: Words = None) -> None:
         if section["path"] in (NO_DATA, [NO_DATA]):
             del section["path"]
             note([f"The job has no {key}. Add one before you train."])
-    print(to_yaml({name: section for name, section in sections.items() if section}), end="")
+    text = to_yaml({name: section for name, section in sections.items() if section})
+    sys.stdout.buffer.write(text.encode())  # a job file is UTF-8 in any locale

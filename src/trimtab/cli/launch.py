@@ -13,13 +13,15 @@ MOST_DEVICES = 64
 
 def launch(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARG ...]", help="The script's own.")
+    ] = None,
     devices: Annotated[
-        int | None, typer.Option(min=1, max=MOST_DEVICES, help="By default, every accelerator.")
+        int | None, typer.Option(min=1, max=MOST_DEVICES, metavar="N", help="By default, every accelerator.")
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(help="End the job when it stands still for this many seconds. Default: never."),
+        typer.Option(metavar="SECONDS", help="End the job when it stands still this long. Default: never."),
     ] = None,
     pass_local_rank: Annotated[
         bool, typer.Option("--pass-local-rank", help="Give the script --local_rank=N, as DeepSpeed does.")

@@ -66,7 +66,9 @@ class Location:
             commit = self._snapshot.name if self._snapshot else None
             with self._asking_the_hub():
                 self._snapshot = Path(
-                    snapshot_download(self.path, revision=commit, allow_patterns=patterns, ignore_patterns="*/*")
+                    snapshot_download(
+                        self.path, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
+                    )
                 )
             self._fetched.update(patterns)
         return self._snapshot

@@ -80,5 +80,7 @@ class StoredModel:
             raise InputError(f"{misfit} ({error}). {CHECK_WEIGHTS}") from error
         tensor = result[0] if isinstance(result, list) else result
         if tensor.shape != (needed := self.tensors[name].shape):
-            raise InputError(f"{misfit}: they give shape {list(tensor.shape)}, not {list(needed)}. {CHECK_WEIGHTS}")
+            raise InputError(
+                f"{misfit}: they give shape {list(tensor.shape)}, not {list(needed)}. {CHECK_WEIGHTS}"
+            )
         return tensor
