@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 from transformers.utils import logging as transformers_logging
 
+from trimtab.terminal import can_redraw
+
 _LEVELS = {
     "transformers": logging.ERROR,
     "huggingface_hub": logging.ERROR,
@@ -26,7 +28,7 @@ def quiet_libraries() -> Iterator[None]:
                 logger = logging.getLogger(name)
                 stack.callback(logger.setLevel, logger.level)
                 logger.setLevel(level)
-        if not sys.stderr.isatty() and transformers_logging.is_progress_bar_enabled():
+        if not can_redraw() and transformers_logging.is_progress_bar_enabled():
             transformers_logging.disable_progress_bar()
             stack.callback(transformers_logging.enable_progress_bar)
         yield

@@ -116,7 +116,7 @@ class Pulse:
         path.parent.mkdir(exist_ok=True)
         with ExitStack() as own:
             stack = self._while_beating or own  # torch has most to say while a failure is being settled
-            self._log = stack.enter_context(path.open("a"))
+            self._log = stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
             stack.callback(setattr, self, "_log", None)
             self.report.log = str(path)
             self.write(f"process {os.getpid()} on {os.uname().nodename}")
