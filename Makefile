@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ORACLES ?= $(VENV)/oracles
+OLDEST ?= $(VENV)/oldest
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test oracles accelerator-check
+.PHONY: install demo test oracles oldest accelerator-check
 
 install: $(VENV)/.installed
 
@@ -20,6 +21,10 @@ test: $(VENV)/.developing
 
 oracles: $(ORACLES)/.installed
 	PYTHONPATH=$(ORACLES)$${PYTHONPATH:+:$$PYTHONPATH} DS_ACCELERATOR=cpu TORCHDYNAMO_DISABLE=1 $(BIN)/pytest -q tests/oracles
+
+# TESTS narrows it, as in: make oldest TESTS=tests/test_parity.py
+oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST))$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest -q --numprocesses=2 --dist=worksteal $(TESTS)
 
 # Uses $(PYTHON) as it is: the vendor's torch must stay, so install with `pip install -e ".[dev]"` first.
 accelerator-check:
@@ -46,4 +51,10 @@ $(VENV)/.developing: $(VENV)/.installed
 $(ORACLES)/.installed: $(VENV)/.developing
 	DS_BUILD_OPS=0 $(PIP) --no-deps --upgrade --target $(ORACLES) \
 		deepspeed==0.20.3 megatron-core==0.16.1 einops hjson msgpack py-cpuinfo
+	touch $@
+
+# Each lower bound in pyproject.toml, apart from the environment. torch, and the extras that need it, stay as they are.
+$(OLDEST)/.installed: $(VENV)/.developing
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(OLDEST) $$($(BIN)/python .ci/oldest.py)
 	touch $@

@@ -1,0 +1,10 @@
+"""Print the lowest version that pyproject.toml allows of each library, as pip takes it. See `make oldest`."""
+
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
+extras = project["optional-dependencies"]
+for requirement in project["dependencies"] + extras["data"] + extras["vision"]:
+    if not requirement.startswith("torch>"):
+        print(requirement.partition(",")[0].replace(">=", "=="))
