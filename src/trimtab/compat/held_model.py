@@ -16,6 +16,7 @@ from trimtab.checkpoint.manifest import checksum
 from trimtab.checkpoint.reader import WeightFiles
 from trimtab.config import Config
 from trimtab.errors import InputError, TrimtabError
+from trimtab.extras import optional
 from trimtab.job.quiet import quiet_libraries
 from trimtab.models.source import ModelSource
 from trimtab.models.stored import StoredModel
@@ -101,12 +102,7 @@ def with_result(model: Any, weights: Path) -> Any:
         for name, tensor in stored.tensors.items():
             tensor.detach().copy_(stored.read(name))
         return model
-    try:
-        import peft
-    except ImportError:
-        raise TrimtabError(
-            f"The adapter is in {weights}. To put it on a model in Python, install peft."
-        ) from None
+    peft = optional("peft", f"The adapter is in {weights}. Putting it on a model in Python")
     if _base(model) is model:
         return peft.PeftModel.from_pretrained(model, weights, is_trainable=True)
     peft.set_peft_model_state_dict(

@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 import numpy as np
 
 from trimtab.data.problems import BadRow, shown
-from trimtab.data.records import optional
+from trimtab.extras import optional
 
 MAX_BYTES, MAX_PIXELS = 2**26, 2**26
 FETCH_SECONDS = 30
@@ -21,7 +21,7 @@ Source = str | bytes  # an absolute path, or the image itself
 
 
 def pillow(module: str = "Image") -> Any:
-    return optional(f"PIL.{module}", "Reading images", "vision")
+    return optional(f"PIL.{module}", "Reading images")
 
 
 def located(value: Any, folder: str, may_fetch: bool) -> Source:

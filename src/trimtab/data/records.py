@@ -1,6 +1,5 @@
 """What a file's reader is given and what it yields, and the limits on one row."""
 
-import importlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 from trimtab.config import DataConfig
 from trimtab.data.problems import BadRow
-from trimtab.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**25
 MAX_NESTING = 100
@@ -47,16 +45,6 @@ def place(path: Path | str, row: int, line: int) -> str:
     if row and line:
         return f"{path}, row {row} (line {line})"
     return f"{path}, row {row}" if row else f"{path}, line {line}"
-
-
-def optional(module: str, need: str, extra: str = "data") -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise InputError(
-            f"{need} needs {module.partition('.')[0]}, which comes with trimtab's `{extra}` extra. "
-            f"In trimtab's folder, run: pip install '.[{extra}]'"
-        ) from None
 
 
 class Spelled(float):

@@ -18,6 +18,7 @@ from trimtab.device.accelerator import Accelerator, allocator_is_configured, one
 from trimtab.device.base import SpanLayout, Traits
 from trimtab.device.monitor import hides_all
 from trimtab.errors import TrimtabError
+from trimtab.extras import how_to_install
 
 PRODUCT = "NVIDIA GPU"
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -114,7 +115,9 @@ class Cuda(Accelerator):
                 "No flash attention: each example takes a call of torch's memory-efficient attention.",
             ]
         if not find_spec("bitsandbytes"):
-            limits.append("4-bit weights take the slower, portable op until bitsandbytes is installed.")
+            limits.append(
+                f"Without bitsandbytes, 4-bit weights take a slower op. {how_to_install('bitsandbytes')}"
+            )
         return limits
 
     def is_out_of_memory(self, error: BaseException) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from trimtab.data.problems import BadRow
-from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record, optional, parse_json
+from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record, parse_json
 from trimtab.errors import InputError
+from trimtab.extras import optional
 
 _BATCH_ROWS = 256
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import BinaryIO, TextIO
 
 from trimtab.data.problems import shown
-from trimtab.data.records import MAX_ROW_CHARACTERS, OpenFile, optional
+from trimtab.data.records import MAX_ROW_CHARACTERS, OpenFile
 from trimtab.errors import InputError
+from trimtab.extras import optional
 
 _BLOCK = 2**20
 _SAMPLE = 2**16

@@ -10,8 +10,9 @@ from itertools import islice
 from typing import Any
 
 from trimtab.data.formats.header import Header, Row, filled, find_header, named, searched
-from trimtab.data.records import OpenFile, Record, optional
+from trimtab.data.records import OpenFile, Record
 from trimtab.errors import InputError, nearest
+from trimtab.extras import optional
 
 MAX_UNPACKED_BYTES = 2**31  # a workbook's strings are all held in memory
 _ESCAPED = re.compile("_x(00[01][0-9A-F])_")  # how the format spells control characters
