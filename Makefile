@@ -22,9 +22,10 @@ test: $(VENV)/.developing
 oracles: $(ORACLES)/.installed
 	PYTHONPATH=$(ORACLES)$${PYTHONPATH:+:$$PYTHONPATH} DS_ACCELERATOR=cpu TORCHDYNAMO_DISABLE=1 $(BIN)/pytest -q tests/oracles
 
-# TESTS narrows it, as in: make oldest TESTS=tests/test_parity.py
+# TESTS=FILES narrows it. The newer huggingface_hub declares a pytest plug-in that the oldest lacks.
 oldest: $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(OLDEST))$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest -q --numprocesses=2 --dist=worksteal $(TESTS)
+	PYTHONPATH=$(abspath $(OLDEST))$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/pytest -q --numprocesses=2 --dist=worksteal -p no:huggingface_hub $(TESTS)
 
 # Uses $(PYTHON) as it is: the vendor's torch must stay, so install with `pip install -e ".[dev]"` first.
 accelerator-check:
@@ -53,7 +54,7 @@ $(ORACLES)/.installed: $(VENV)/.developing
 		deepspeed==0.20.3 megatron-core==0.16.1 einops hjson msgpack py-cpuinfo
 	touch $@
 
-# Each lower bound in pyproject.toml, apart from the environment. torch, and the extras that need it, stay as they are.
+# The lower bounds in pyproject.toml, apart from the environment.
 $(OLDEST)/.installed: $(VENV)/.developing
 	rm -rf $(OLDEST)
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(OLDEST) $$($(BIN)/python .ci/oldest.py)

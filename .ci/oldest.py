@@ -3,8 +3,11 @@
 import tomllib
 from pathlib import Path
 
+# torch's build belongs to the device, and the tests' own `datasets` fails on an old numpy or pyarrow.
+KEPT = ("torch>", "numpy>", "pyarrow>")
+
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
 extras = project["optional-dependencies"]
 for requirement in project["dependencies"] + extras["data"] + extras["vision"]:
-    if not requirement.startswith("torch>"):
+    if not requirement.startswith(KEPT):
         print(requirement.partition(",")[0].replace(">=", "=="))
