@@ -13,7 +13,7 @@ from trimtab.doctor.causes import known_fault
 from trimtab.doctor.check import Check, failure, judged
 from trimtab.errors import InputError, TrimtabError
 
-_OLDEST = {"torch": (2, 11), "transformers": (5, 17)}
+_OLDEST = {"torch": (2, 11), "transformers": (5, 21)}
 _MOST_CPU_RANKS = 64
 
 
