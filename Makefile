@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ORACLES ?= $(VENV)/oracles
+OLDEST ?= $(VENV)/oldest
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test oracles accelerator-check
+.PHONY: install demo test oracles oldest accelerator-check
 
 install: $(VENV)/.installed
 
@@ -20,6 +21,11 @@ test: $(VENV)/.developing
 
 oracles: $(ORACLES)/.installed
 	PYTHONPATH=$(ORACLES)$${PYTHONPATH:+:$$PYTHONPATH} DS_ACCELERATOR=cpu TORCHDYNAMO_DISABLE=1 $(BIN)/pytest -q tests/oracles
+
+# TESTS=FILES narrows it. The newer huggingface_hub declares a pytest plug-in that the oldest lacks.
+oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST))$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/pytest -q --numprocesses=2 --dist=worksteal -p no:huggingface_hub $(TESTS)
 
 # Uses $(PYTHON) as it is: the vendor's torch must stay, so install with `pip install -e ".[dev]"` first.
 accelerator-check:
@@ -46,4 +52,10 @@ $(VENV)/.developing: $(VENV)/.installed
 $(ORACLES)/.installed: $(VENV)/.developing
 	DS_BUILD_OPS=0 $(PIP) --no-deps --upgrade --target $(ORACLES) \
 		deepspeed==0.20.3 megatron-core==0.16.1 einops hjson msgpack py-cpuinfo
+	touch $@
+
+# The lower bounds in pyproject.toml, apart from the environment.
+$(OLDEST)/.installed: $(VENV)/.developing
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(OLDEST) $$($(BIN)/python .ci/oldest.py)
 	touch $@

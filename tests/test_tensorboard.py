@@ -45,7 +45,7 @@ def test_a_resumed_run_has_each_step_once(files, from_the_start, tmp_path, monke
 
 def test_the_missing_extra_is_named_before_the_model_is_looked_for(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    with pytest.raises(trimtab.InputError, match=r"output.tensorboard needs .*\[tensorboard\]"):
+    with pytest.raises(trimtab.InputError, match=r"(?s)output.tensorboard needs .*\[tensorboard\]"):
         trimtab.train(job("/no/model", "/no/data", tmp_path / "run", output__tensorboard=True))
 
 

@@ -165,7 +165,9 @@ def _run(job: _Job, start: _Start, outside: Rank | None) -> None:
     for restart in range(1, restarts + 2):
         try:
             with with_advice(launch, plan):
-                training = Training(launch, job.corpus, folder, start.record, checkpoint, plan.stages)
+                training = Training(
+                    launch, job.blueprint, job.corpus, folder, start.record, checkpoint, plan.stages
+                )
                 peak = launch.run(training, outside)
             break
         except Exception as error:

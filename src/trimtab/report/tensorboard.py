@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trimtab.data.records import optional
+from trimtab.extras import optional
 
 _TAGS = {
     "loss": "train/loss",
@@ -16,7 +16,7 @@ _TAGS = {
 
 
 def check_installed() -> None:
-    optional("tensorboard", "output.tensorboard", "tensorboard")
+    optional("tensorboard", "output.tensorboard")
 
 
 class Board:
