@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from trimtab.config.load import fields
+from trimtab.config.validation import fields
 
 PAGE = Path(__file__).with_name("settings.md")
 

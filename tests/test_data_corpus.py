@@ -143,6 +143,12 @@ def test_a_fraction_is_held_out_by_the_seed(write, fraction, count):
     assert ids(load(path, eval=fraction, seed=1).evals["held_out"]) != held
 
 
+def test_the_same_rows_are_held_out_as_in_stored_runs(write):
+    """numpy does not promise its Generator's stream. If that changed, a stored run would be refused as another's."""
+    corpus = load(write("a.jsonl", *([number, 1] for number in range(20))), eval=0.25)
+    assert [row[0] for row in ids(corpus.evals["held_out"])] == [0, 3, 6, 10, 18]
+
+
 def test_one_example_cannot_be_split(write):
     with pytest.raises(InputError, match="one example"):
         load(write("a.jsonl", [1, 2]), eval=0.5)

@@ -229,7 +229,7 @@ QA = ["question", "answer"]
             {"encoding": "cp1251"},
             "Привет мир",
         ),
-        ("a.csv", "question^answer\nq^a", "no known format|data.columns", {"delimiter": "^"}, "a"),
+        ("a.csv", "question^answer\nq^a", "no known shape|data.columns", {"delimiter": "^"}, "a"),
         (
             "a.csv",
             'question,answer\nq,"a" b',
@@ -298,7 +298,7 @@ def test_cells_stay_as_typed(name, content, wanted):
         ("a.csv", "question,answer\nq,a\nq", "line 3: the row has 1 cell.*Add its answer"),
         ("a.csv", 'question,answer\nq,"a\nq,b\n', "line 2: a quote is never closed.*cannot be skipped"),
         ("a.csv", "question,answer,Answer\nq,a,b", "2 columns named answer"),
-        ("a.csv", "kind,body\ntext,hello", "the columns kind, body match no known format"),
+        ("a.csv", "kind,body\ntext,hello", "the columns kind, body match no known shape"),
         ("a.csv", workbook(data=[QA]), "is a zip archive or a workbook"),
         ("a.xlsx", workbook(data=[QA, "qa", ["q", "#NAME?"]]), "row 3: answer is .*#NAME"),
         ("a.xlsx", "question,answer", "not a readable workbook"),

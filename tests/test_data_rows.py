@@ -165,7 +165,7 @@ def test_unknown_columns_get_a_mapping_that_works(load, row, columns, text):
     [
         ({"promt": "q"}, "did you mean prompt"),
         ({"q": "prompt"}, "did you mean {prompt: q}"),
-        ({"prompt": "q", "text": "a"}, "different formats"),
+        ({"prompt": "q", "text": "a"}, "different shapes"),
         ({"prompt": "q", "completion": "b"}, "names b, but the row has q, a, sys"),
         ({"prompt": "q", "completion": "a", "system": "syst"}, "no row has a column syst; did you mean sys"),
     ],

@@ -26,7 +26,7 @@ from trimtab import InputError
 from trimtab.cli.arguments import split_words
 from trimtab.cli.commands import app
 from trimtab.config import read_job
-from trimtab.config.load import fields
+from trimtab.config.validation import fields
 
 # Any other command must run. A trimtab command in one of these is still parsed, and its settings checked.
 NOT_RUN = {

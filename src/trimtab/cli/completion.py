@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 import typer
 
 from trimtab.cli.help import is_argument
-from trimtab.config.load import fields
+from trimtab.config.validation import fields
 from trimtab.errors import InputError
 
 SHELLS = ("bash", "zsh", "fish")

@@ -12,19 +12,8 @@ from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from trimtab.config.cache import cache_folder, unwritable_cache
 from trimtab.errors import InputError
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "trimtab")
-    return Path(os.environ.get("TRIMTAB_CACHE") or usual).expanduser().absolute()
-
-
-def unwritable_cache(error: OSError) -> InputError:
-    return InputError(
-        f"Cannot write to the cache in {cache_folder()}: {error.strerror}. "
-        "Make room there, or set TRIMTAB_CACHE to another folder."
-    )
 
 
 def as_paths(value: Any) -> list[Any]:

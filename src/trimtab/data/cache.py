@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from trimtab.config.rows import cache_folder, unwritable_cache
+from trimtab.config.cache import cache_folder, unwritable_cache
 from trimtab.terminal import say
 
 KEPT_DAYS = 30

@@ -61,7 +61,7 @@ class Columns:
         self._mapped = {field for field in self._given if field in _REQUIRED}
         if not any(self._mapped <= usual.keys() for usual in _SHAPES):
             raise InputError(
-                f"data.columns: {' and '.join(sorted(self._mapped))} belong to different formats. "
+                f"data.columns: {' and '.join(sorted(self._mapped))} belong to different shapes. "
                 "Map prompt and completion, or one of messages, text and input_ids."
             )
         self._mapping = {field: plain_name(column) for field, column in self._given.items()}
@@ -170,11 +170,11 @@ class Columns:
                 if column not in filled
             ]
             fix = f"Add {lacking[0]}, or name" if lacking else "Name"
-            return f"the columns {names} match no known format. {fix} them, as in data.columns='{{{value}}}'."
+            return f"the columns {names} match no known shape. {fix} them, as in data.columns='{{{value}}}'."
         for column, value in filled.items():
             if isinstance(value, list) and value and isinstance(value[0], dict):
                 return f"the rows seem to be nested under {column}. Save that list as the whole file."
-        return f"the columns {names} match no known format. Name the ones with text in data.columns."
+        return f"the columns {names} match no known shape. Name the ones with text in data.columns."
 
 
 def _has_content(value: Any) -> bool:

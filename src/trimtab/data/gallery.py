@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.config.rows import cache_folder
+from trimtab.config.cache import cache_folder
 from trimtab.data.cache import cached, digest_of
 from trimtab.data.images import Source, decoded
 from trimtab.data.processors import Processor

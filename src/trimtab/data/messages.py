@@ -6,8 +6,8 @@ import re
 import warnings
 from typing import Any
 
+from trimtab.data.json_text import Spelled, check_nesting, parse_json
 from trimtab.data.problems import NO_MEDIA, BadRow, shown
-from trimtab.data.records import Spelled, check_nesting, parse_json
 from trimtab.errors import nearest
 
 Message = dict[str, Any]

@@ -16,9 +16,10 @@ from trimtab.data.formats.json_rows import syntax_problem
 from trimtab.data.formats.text import passages
 from trimtab.data.gallery import Picture, Stamp
 from trimtab.data.image_rows import ImageRows
+from trimtab.data.json_text import parse_json
 from trimtab.data.problems import BadRow, MissingTokenizer
 from trimtab.data.processors import Processor
-from trimtab.data.records import Passage, Record, parse_json, place
+from trimtab.data.records import Passage, Record, place
 from trimtab.data.rows import Chat, read_row
 from trimtab.data.turns import Rendered
 from trimtab.errors import InputError

@@ -15,7 +15,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from markupsafe import Markup
 
 from trimtab.config import format_size
-from trimtab.config.load import fields
+from trimtab.config.validation import fields
 from trimtab.report.charts import Chart, Series, chart, figure, stacked
 from trimtab.report.run import Points, Run
 from trimtab.terminal import printable

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from trimtab.config.rows import cache_folder
+from trimtab.config.cache import cache_folder
 from trimtab.data.cache import code_digest, digest_of, remove_unused
 from trimtab.data.gallery import stamp
 from trimtab.models import towers

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.data.json_text import parse_json
 from trimtab.data.problems import BadRow
-from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record, parse_json
+from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record
 from trimtab.errors import InputError
 from trimtab.extras import optional
 

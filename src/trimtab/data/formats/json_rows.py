@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from trimtab.data.formats.decoding import lines, open_text, undecoded
+from trimtab.data.json_text import JSON, TOO_DEEP
 from trimtab.data.problems import shown, unskippable
-from trimtab.data.records import JSON, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, OpenFile, Record
+from trimtab.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, OpenFile, Record
 from trimtab.errors import InputError
 
 _BLOCK = 2**20
