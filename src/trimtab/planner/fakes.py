@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from trimtab.batch import Block, Spans
 from trimtab.checkpoint.chunks import chunk_rows
@@ -18,6 +19,15 @@ from trimtab.ops.four_bit import Reader
 from trimtab.ops.kernels import Kernels, portable_kernels
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
+
+
+class CpuFakes(FakeTensorMode):
+    """Where a CUDA build finds no card, torch's own mode makes one up. Autograd then starts a thread for it, and no
+    worker that is forked afterwards can run a backward pass."""
+
+    @property
+    def avoid_device_init(self) -> bool:
+        return False
 
 
 class PlannedDevice(Device):

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from trimtab.config import OptimConfig
 from trimtab.errors import InputError, TrimtabError
@@ -22,7 +21,7 @@ from trimtab.parallel.layout import Layout, StageCut
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.sharding import local_part
 from trimtab.planner.blank_packs import blank_packs
-from trimtab.planner.fakes import BlankWeights, PlannedDevice, planned_kernels
+from trimtab.planner.fakes import BlankWeights, CpuFakes, PlannedDevice, planned_kernels
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
 from trimtab.planner.replay import Memo, replay
@@ -58,7 +57,7 @@ def trace(
 ) -> Trace:
     """The stage's first rank, which holds the larger part of whatever does not divide evenly."""
     most = MOST_OPERATIONS if blueprint.family.packs else MOST_PLAIN_OPERATIONS
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = CpuFakes(allow_non_fake_inputs=True)
     ledger = Ledger(
         partial(replay, mode, memo),
         1 if hardware.is_cpu else 512,
