@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from test_terminal import ASCII_LOCALE
@@ -94,3 +95,10 @@ def test_an_extra_that_is_broken_says_why(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "openpyxl", raising=False)
     with pytest.raises(InputError, match=r"does not load .*its_own_dependency"):
         optional("openpyxl", "This")
+
+
+def test_a_torch_that_cannot_shard_four_bits_is_named(files, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    job = {"model": {"path": files[0], "quantize": "nf4"}, "data.path": files[1]}
+    with pytest.raises(InputError, match=r"needs torch 2\.12"):
+        trimtab.plan(job, "2x24GiB", parallel={"zero": 3, "tensor": 1, "pipeline": 1})

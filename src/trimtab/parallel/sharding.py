@@ -13,6 +13,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from trimtab.device.base import Device
+from trimtab.device.software import release
+from trimtab.errors import InputError
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.units import Unit
 
@@ -51,6 +53,11 @@ class Sharding:
             taken.append(inner)
         if self.zero < 3 and not self.frozen_on_host:
             frozen = set()
+        if release(torch.__version__) < (2, 12) and not all(each.is_floating_point() for each in frozen):
+            raise InputError(
+                "model.quantize with parallel.zero=3 or offloaded weights needs torch 2.12: an earlier one cannot "
+                "shard 4-bit weights. Upgrade torch, or set parallel.zero=2 and parallel.offload=none."
+            )
         if frozen or root:
             mesh = self.mesh.sharded if self.zero == 3 else self.mesh.alone
             self.frozen.append(self._shard(unit, frozen, mesh, self.frozen_on_host, not unit.stays_gathered))
