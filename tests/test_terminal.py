@@ -105,6 +105,13 @@ def test_a_path_that_the_locale_cannot_spell_is_an_input_error(monkeypatch):
     assert run(monkeypatch, stream, "train") == 2 and "PYTHONUTF8=1" in stream.getvalue()
 
 
+def test_a_folder_that_could_not_take_the_tokenizer_is_refused_before_training(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "getfilesystemencoding", lambda: "gbk")
+    stream = io.StringIO()
+    assert run(monkeypatch, stream, "train", *job, f"output.dir={tmp_path}/结果") == 2
+    assert "PYTHONUTF8=1" in stream.getvalue() and not any(tmp_path.iterdir())
+
+
 def test_typed_bytes_that_the_locale_does_not_know_are_utf8():
     assert typed(("你好".encode() + b"\xff").decode("ascii", "surrogateescape")) == "你好\ufffd"
     assert typed("café 你好") == "café 你好"

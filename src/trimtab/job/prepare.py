@@ -1,5 +1,8 @@
 """The checks that come before any weight is read."""
 
+import sys
+from pathlib import Path
+
 from trimtab.config import Config
 from trimtab.data import Corpus, load_corpus
 from trimtab.data.processors import processor_for
@@ -20,6 +23,16 @@ def training_blueprint(config: Config) -> Blueprint:
 def saved_blueprint(config: Config) -> Blueprint:
     """The model as its files have it, with no new adapter."""
     return Blueprint(config.model, config.lora if config.lora.init_from else None)
+
+
+def check_writable_name(folder: Path) -> None:
+    """The tokenizers library writes every path in UTF-8, which would fail only at the run's end."""
+    name = str(folder.absolute())
+    if name.encode(sys.getfilesystemencoding(), "backslashreplace") != name.encode(errors="replace"):
+        raise InputError(
+            f"output.dir: {name} is not named in UTF-8 in this locale, so no tokenizer could be saved there. "
+            "Set PYTHONUTF8=1, or choose a folder with an ASCII path."
+        )
 
 
 def read_corpus(config: Config, blueprint: Blueprint) -> Corpus:

@@ -13,7 +13,7 @@ from trimtab.errors import InputError, RankError, Stopped
 from trimtab.job.agree import check_nodes_agree, decided_once
 from trimtab.job.chat_tokens import untrained_chat_tokens
 from trimtab.job.launching import plan_launch, settled, with_advice
-from trimtab.job.prepare import read_corpus, training_blueprint
+from trimtab.job.prepare import check_writable_name, read_corpus, training_blueprint
 from trimtab.job.quiet import quiet_libraries
 from trimtab.job.recipe import Recipe, model_recipe, recipe_of
 from trimtab.job.resuming import earlier_layout, refuse_another_job, rewind
@@ -96,6 +96,7 @@ def _decide(job: _Job, outside: Rank | None, held: ExitStack) -> _Start | None:
         raise InputError(
             "parallel.restarts is for trimtab's own launcher. Give torchrun --max-restarts instead."
         )
+    check_writable_name(folder.path)
     if earlier := folder.earlier_run():
         dtype = earlier.recipe["model.dtype"]
         refuse_another_job(folder, earlier, job.recipe(dtype), job.steps)
