@@ -24,7 +24,7 @@ from trimtab.data.records import MAX_ROW_CHARACTERS
 from trimtab.errors import InputError
 
 TOKENIZER = build_byte_tokenizer(
-    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson(sort_keys=True) }}{% endfor %}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
