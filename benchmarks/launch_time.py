@@ -43,7 +43,7 @@ def trl_first_step(model: str, out: str) -> None:
         per_device_train_batch_size=BATCH,
         model_init_kwargs={"dtype": "float32"},
         bf16=False,
-        gradient_checkpointing=False,  # TRL's default would make its step a third longer
+        gradient_checkpointing=False,  # which TRL turns on, and which would slow its step
         use_cpu=True,
         train_sampling_strategy="sequential",
         logging_steps=1,

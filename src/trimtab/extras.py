@@ -13,6 +13,7 @@ EXTRAS = {
     "pyarrow": ("pyarrow", "data"),
     "peft": ("peft", "peft"),
     "PIL": ("pillow", "vision"),
+    "tensorboard": ("tensorboard", "tensorboard"),
 }
 
 
