@@ -32,6 +32,9 @@ class SpanLayout(Protocol):
     def offsets(self) -> Tensor: ...
 
     @property
+    def keys(self) -> tuple[tuple[range, ...], ...]: ...
+
+    @property
     def key_lengths(self) -> tuple[int, ...]: ...
 
     @property
