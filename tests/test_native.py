@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -127,6 +128,32 @@ def test_what_is_not_finite_stays_so(native):
         assert native.matmul(bad[:, 0], x[:, 0].T).isnan().all()
 
 
+@pytest.mark.parametrize("spread", [1e2, 1e6])
+def test_scores_too_large_to_round_well_still_give_each_query_one_value(native, spread):
+    torch.manual_seed(0)
+    query, key = torch.randn(2, 90, 1, 16) * spread
+    value = torch.randn(90, 1, 16, requires_grad=True)
+    output = native.attention(query, key, value, Spans.of([90]), 0.3, 70)
+    (of_value,) = torch.autograd.grad(output.sum(), value)
+    torch.testing.assert_close(of_value.sum(0), torch.full((1, 16), 90.0), rtol=1e-4, atol=0)
+
+
+def test_shapes_that_would_reach_past_a_tensor_are_refused(native):
+    x = torch.ones(6, 2, 8)
+    for key, spans in [
+        (x[:5], Spans.of([6])),
+        (x[..., :4], Spans.of([6])),
+        (x, Spans.of([7], keys=[(range(6),)])),
+        (x, Spans.of([6], keys=[(range(1, 7),)])),
+        (x, Spans.of([6], keys=[(range(5),)])),
+    ]:
+        with pytest.raises(ValueError, match="do not match"):
+            native.attention(x, key, key, spans, 1.0)
+    assert native.rotate(x[..., :3], x[:, 0, :3], x[:, 0, :3]) is NotImplemented
+    with pytest.raises(ValueError, match="cannot read"):
+        native.swiglu(x[0], x[0].to("meta"))
+
+
 ON_THREADS = """
 import torch
 from trimtab.batch import Spans
@@ -181,15 +208,52 @@ def test_without_a_working_compiler_the_portable_ops_run_with_one_warning(compil
     assert trusted_kernels(cpu.Cpu(), torch.float32)[1] == []
 
 
-def test_a_build_is_kept_and_made_again_if_others_could_write_to_it(compiler, tmp_path):
-    built = library._opened("c++", ARCHITECTURES[0])._functions._name
-    compiler(f'echo >> {tmp_path}/calls; for last; do :; done; cp {built} "$last"')
+def test_a_cxx_that_is_no_command_is_a_reason():
+    assert "CXX is not a command" in library._opened("g++ '-O2", "any")
 
-    def builds():
-        assert isinstance(library._opened.__wrapped__(str(tmp_path / "compiler"), "any"), library.Library)
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Opens the library as a new process would, and gives the count of builds so far. Each copies a real one."""
+    kept = library._place(["c++", *library._FLAGS, f"-march={ARCHITECTURES[0]}"])
+    library._opened("c++", ARCHITECTURES[0])
+    if not (kept and kept.exists()):
+        pytest.skip("no build is kept")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    script = f'echo >> {tmp_path}/calls; for last; do :; done; cp {kept} "$last"'
+
+    def opened():
+        native = Native(library._opened.__wrapped__(f"sh -c '{script}'", "any"))
+        assert native.matmul(torch.ones(1, 2), torch.ones(2, 1)) == 2
         return (tmp_path / "calls").read_text().count("\n")
 
+    return opened
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda kept: kept.chmod(0o777),
+        lambda kept: kept.write_bytes(kept.read_bytes()[:9000]),
+        lambda kept: kept.write_bytes(kept.read_bytes()[:9000].ljust(kept.stat().st_size, b"\0")),
+    ],
+    ids=["open to others", "cut", "zeroed"],
+)
+def test_a_build_is_kept_and_made_again_if_it_is_spoiled(builds, spoil, tmp_path):
     assert builds() == builds() == 1
-    (kept,) = (tmp_path / "cache/trimtab/kernels").iterdir()
-    kept.chmod(0o777)
+    spoil(*(tmp_path / "cache/trimtab/kernels").iterdir())
     assert builds() == builds() == 2
+
+
+@pytest.mark.parametrize("home", ["~nobody-at-all/.cache", "/dev/null"])
+def test_without_a_home_to_write_to_each_process_builds_its_own(builds, home, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", home)
+    monkeypatch.chdir(tmp_path)
+    assert [builds(), builds()] == [1, 2]
+    assert [path.name for path in tmp_path.iterdir()] == ["calls"]
+
+
+def test_a_kept_build_needs_no_temporary_folder(builds, tmp_path, monkeypatch):
+    builds()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert builds() == 1

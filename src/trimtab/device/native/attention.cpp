@@ -40,7 +40,7 @@ struct Band {
   Index key_row(Index place) const { return of.key_rows.data ? of.key_rows.as<Index>()[place] : place; }
 };
 
-// Visits one of `parts` runs of a key head's bands, which are about equal in work.
+// Visits one of `parts` runs of a key head's bands, which are about equal in work. A first round adds the work up.
 template <class Visit>
 static void each_band(const Attention &of, Index key_head, Index part, Index parts, Visit visit) {
   Index whole = 0;
@@ -65,8 +65,8 @@ static void multiply_panel(const Matrix &left, const float *right, Index right_s
     const float *column = (float *)left.data + i * row_step;
     Tile<ROWS, Vectors> tile;
     tile.start(adds ? to + i * step : 0, step);
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++)
-        tile.add(column + k * depth_step, row_step, right + k * right_step);
+#pragma GCC unroll 2
+    for (Index k = 0; k < depth; k++) tile.add(column + k * depth_step, row_step, right + k * right_step);
     tile.finish(to + i * step, step);
   }
 }
@@ -92,6 +92,8 @@ struct Bench {
   const Index size = band.of.size, wide = padded(size, LANES), lanes = padded(band.count, LANES);
   int32_t places[BAND];
 
+  // Room for all that `backward` takes, which is more than `forward` does: six matrices of lanes by a head's size,
+  // three of keys by that size, and two of keys by lanes.
   INLINE float *reserve(const Attention &of) {
     return scratch(padded(of.size, LANES) * (6 * BAND + 3 * KEYS) + 2 * KEYS * BAND);
   }
@@ -113,6 +115,7 @@ struct Bench {
     for (Index j = 0; j < size; j += LANES) vec(to + j) = exists ? from.load(j, size) : Vec{};
   }
 
+  // A row for each lane, with zeros in those past the band's end.
   Matrix gathered(const Matrix &by_query) {
     Matrix rows = by_lane();
     for (Index lane = 0; lane < lanes; lane++)
@@ -120,6 +123,7 @@ struct Bench {
     return rows;
   }
 
+  // The transpose, in which each lane is a column.
   Matrix turned(const Matrix &rows) {
     Matrix columns = across_lanes(size);
     copy(rows.transposed(), row_of(columns, 0), BAND);
@@ -132,6 +136,7 @@ struct Bench {
     return columns;
   }
 
+  // Writes each lane's column, times its factor, to its query and head.
   void scatter(const Matrix &columns, const float *factors, const Matrix &by_query) {
     Matrix rows = by_lane();
     copy(columns.transposed(), row_of(rows, 0), wide);
@@ -159,7 +164,7 @@ struct Bench {
 
   // The scores of a vector of lanes, or minus infinity in those that do not see the key.
   Vec masked(Vec scores, Index lane, Index key_place) const {
-    const Ints behind = *(Ints *)(places + lane) - (int32_t)key_place;
+    const Ints behind = *(Ints *)(places + lane) - (int32_t)key_place;  // as unsigned, a later key is past any window
     return (Bits)behind < (uint32_t)band.of.window ? scores : splat(-__builtin_inff());
   }
 };
@@ -169,7 +174,7 @@ static void forward(const Band &band, float *memory, float scale) {
   const Matrix query = bench.turned(bench.gathered(band.of.query)), output = bench.zeros();
   Matrix key = bench.by_key(), value = bench.by_key(), weights = bench.across_lanes(KEYS);
   float highest[BAND], sums[BAND] = {};
-  for (float &score : highest) score = -__FLT_MAX__;
+  for (float &score : highest) score = -__FLT_MAX__;  // finite, or a lane that has seen no key yet would get NaN
 
   for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
     bench.fetch(band.of.key, first, key);
@@ -214,8 +219,10 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
     const Index own = least(lane, band.count - 1);
     const Run output = band.run(band.of.output, own);
     Vec products = {};
-    for (Index j = 0; j < bench.size; j += LANES) products += output.load(j, bench.size) * vec(row_of(grad_rows, lane) + j);
-    means[lane] = total(products), ones[lane] = 1;
+    for (Index j = 0; j < bench.size; j += LANES)
+      products += output.load(j, bench.size) * vec(row_of(grad_rows, lane) + j);
+    means[lane] = total(products);
+    ones[lane] = 1;
     log_sums[lane] = lane < band.count ? band.log_sum(lane) : __builtin_inff();
   }
 
@@ -229,7 +236,8 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
       float *own = row_of(weights, 0) + lane, *slopes = row_of(of_scores, 0) + lane;
       const Vec log_sum = vec(log_sums + lane), mean = vec(means + lane);
       for (Index i = 0; i < count; i++) {
-        Vec weight = exponential(bench.masked(vec(own + i * BAND) * scale - log_sum, lane, first + i));
+        // The score is rounded as in forward. Fused with the subtraction, a huge one could come out above its log_sum.
+        Vec weight = exponential(bench.masked(vec(own + i * BAND) * scale, lane, first + i) - log_sum);
         vec(own + i * BAND) = weight;
         vec(slopes + i * BAND) = weight * (vec(slopes + i * BAND) - mean) * scale;
       }
@@ -253,9 +261,10 @@ extern "C" void attention(const Attention *of, float scale) {
 
 // Tasks that share a key head add up its gradients apart, in `partial`, so that every sum has a fixed order. It has
 // room for a key's and a value's gradient for each query head.
-extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial, float scale) {
+extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial,
+                                   float scale) {
   const Index keys = of->key.rows, size = of->size, key_heads = of->key_heads();
-  Index parts = 1;
+  Index parts = 1;  // the fewest that give every thread as many tasks, as far as there is room
   while (parts < of->group() && key_heads * parts % thread_count()) parts++;
   auto sums = [&](Index task, Index of_value) {
     return matrix(partial->as<float>() + (2 * task + of_value) * keys * size, keys, size, size);

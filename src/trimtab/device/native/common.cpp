@@ -7,7 +7,8 @@ static int32_t (*torch_parallel_for)(Index begin, Index end, Index grain, void (
 static int32_t (*torch_get_num_threads)(uint32_t *);
 
 extern "C" void use_threads(decltype(torch_parallel_for) parallel_for, decltype(torch_get_num_threads) count) {
-  torch_parallel_for = parallel_for, torch_get_num_threads = count;
+  torch_parallel_for = parallel_for;
+  torch_get_num_threads = count;
 }
 
 Index thread_count() {
@@ -27,7 +28,8 @@ void run_tasks(Index count, void (*task)(Index, void *), void *context) {
     for (Index number; (number = __atomic_fetch_add(&queue.next, 1, __ATOMIC_RELAXED)) < queue.count;)
       queue.task(number, queue.context);
   };
-  torch_parallel_for(0, count, 1, work, &queue);
+  const bool failed = torch_parallel_for(0, count, 1, work, &queue);
+  if (failed) work(0, 0, &queue);  // or the results would be left unwritten
 }
 
 static bool starved;
@@ -68,8 +70,10 @@ void copy(const Matrix &given, float *to, Index step) {
     for (Index i = 0; i < from.rows; i++) {
       Run row = from.at(i);
       Index j = 0;
-      if (!from.half)  // most of the copying, and so without a branch for each vector
-        _Pragma("GCC unroll 4") for (; j + LANES <= from.columns; j += LANES) vec(to + i * step + j) = vec((float *)row.data + j);
+      if (!from.half) {  // most of the copying, and so without a branch for each vector
+#pragma GCC unroll 4
+        for (; j + LANES <= from.columns; j += LANES) vec(to + i * step + j) = vec((float *)row.data + j);
+      }
       for (; j < from.columns; j += LANES) vec(to + i * step + j) = row.load(j, from.columns);
     }
     return;

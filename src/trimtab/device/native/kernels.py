@@ -33,17 +33,18 @@ class Native:
         return self._sum(operands)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if weight.shape != x.shape[-1:] or not _covered(x, weight):
+        if x.ndim < 2 or weight.shape != x.shape[-1:] or not _covered(x, weight):
             return NotImplemented
         return RmsNorm.apply(self._norm, self._norm_backward, x, weight.contiguous(), float(eps))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if not cos.shape == sin.shape == x.shape[::2] or not _covered(x, cos, sin):
+        tokens, _, size = x.shape
+        if size % 2 or not cos.shape == sin.shape == (tokens, size) or not _covered(x, cos, sin):
             return NotImplemented
         return Rotation.apply(self._turn, x, cos, sin)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        if gate.shape != up.shape or not _covered(gate, up):
+        if gate.ndim != 2 or gate.shape != up.shape or not _covered(gate, up):
             return NotImplemented
         return SwiGlu.apply(self._gate, self._gate_backward, gate, up)
 
@@ -60,8 +61,9 @@ class Native:
     ) -> Tensor:
         if softcap or dropout or key.shape != value.shape or not _covered(query, key, value):
             return NotImplemented
-        assert sum(spans.lengths) == query.shape[0] and query.shape[1] % key.shape[1] == 0
-        window = min(window or NO_WINDOW, NO_WINDOW)
+        if not _fit(query, key, spans):
+            raise ValueError(f"queries {list(query.shape)}, keys {list(key.shape)} and spans do not match")
+        window = int(min(window or NO_WINDOW, NO_WINDOW))
         layout = spans.offsets, spans.key_offsets, spans.key_rows, query.shape[2], window
         return _Attention.apply(self.library, query, key, value, layout, float(scale))
 
@@ -76,11 +78,10 @@ class Native:
             inner += depth
         if not inner:
             return result.zero_() if into is None else into
-        narrow = result.dtype != torch.float32 and inner > DEPTH
-        partial = result.new_empty(shape, dtype=torch.float32) if narrow else result
-        self.library.call(
-            "sum_products", (result, partial, int(into is not None), len(terms) // 2), (*terms,)
-        )
+        would_round = result.dtype != torch.float32 and inner > DEPTH
+        partial = result.new_empty(shape, dtype=torch.float32) if would_round else result
+        adds, count = int(into is not None), len(terms) // 2
+        self.library.call("sum_products", (result, partial, adds, count), tuple(terms))
         return result
 
     def _norm(self, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -136,6 +137,16 @@ class _Attention(torch.autograd.Function):
 
 def _covered(*tensors: Tensor) -> bool:
     return all(tensor.dtype in DTYPES for tensor in tensors)
+
+
+def _fit(query: Tensor, key: Tensor, spans: SpanLayout) -> bool:
+    (queries, heads, size), (keys, key_heads, key_size) = query.shape, key.shape
+    return (
+        (queries, size) == (sum(spans.lengths), key_size)
+        and heads % key_heads == 0
+        and all(own <= seen for own, seen in zip(spans.lengths, spans.key_lengths, strict=True))
+        and all(run.stop <= keys for runs in spans.keys for run in runs)
+    )
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -8,7 +8,10 @@
 #include "common.h"
 
 constexpr int ROWS = LANES == 8 ? 4 : 8, VECTORS = 3;  // of a tile; AVX2 has 16 registers, and the others 32
-constexpr Index PANEL = VECTORS * LANES, DEPTH = 640, STRIP_STEP = DEPTH + LANES, LINE = 64;
+constexpr Index PANEL = VECTORS * LANES;               // columns of a panel
+constexpr Index DEPTH = 640;                           // inner positions taken at a time; kernels.py must agree
+constexpr Index STRIP_STEP = DEPTH + LANES;            // `copy` writes whole vectors, from wherever a term starts
+constexpr Index LINE = 64;                             // bytes of a cache line
 
 struct Term {
   Matrix left, right;  // the left one's rows are runs
@@ -54,8 +57,9 @@ static void multiply(const float *strip, const float *panel, Index depth, const 
   const char **line = wanted.lines + wanted.asked, **last = wanted.lines + wanted.count;
   Index k = 0;
   for (; k + 4 <= depth; k += 4) {
-    if (k < 4 * ROWS)
-      UNROLLED for (int j = 0; j < Vectors; j++) __builtin_prefetch((start ? start : to) + k / 4 * step + j * LANES, 0, 2);
+    if (k < 4 * ROWS)  // the first rounds each ask for a row of the tile's own place
+      UNROLLED for (int j = 0; j < Vectors; j++)
+        __builtin_prefetch((start ? start : to) + k / 4 * step + j * LANES, 0, 2);
     else if (line < last)
       __builtin_prefetch(*line++, 0, 2);
     UNROLLED for (int u = 0; u < 4; u++) tile.add(strip + k + u, STRIP_STEP, panel + (k + u) * PANEL);
@@ -101,6 +105,7 @@ static void lay_out(const Matrix &given, float *panels, Index depth) {
   }
 }
 
+// The result's rows from `top` to `bottom`, in `width` columns from `left`.
 static void fill_block(const Product &product, Index inner, Index top, Index bottom, Index left, Index width) {
   const Index depth = pieces(inner, pieces(inner, DEPTH));
   float *strip = scratch(ROWS * STRIP_STEP + DEPTH * padded(width, PANEL));

@@ -37,8 +37,10 @@ extern "C" void rms_norm_backward(const Matrix *of_output, const Matrix *input, 
     Vec products = {};
     for (Index j = 0; j < width; j += LANES) products += grad.load(j, width) * scale.load(j, width) * x.load(j, width);
     const float along = total(products) * inverse / width;
-    for (Index j = 0; j < width; j += LANES)
-      result.store(j, width, (grad.load(j, width) * scale.load(j, width) - x.load(j, width) * inverse * along) * inverse);
+    for (Index j = 0; j < width; j += LANES) {
+      Vec scaled = grad.load(j, width) * scale.load(j, width), unit = x.load(j, width) * inverse;
+      result.store(j, width, (scaled - unit * along) * inverse);
+    }
   });
 }
 
