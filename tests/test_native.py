@@ -1,12 +1,13 @@
 """The C++ kernels against torch in fp64, at every kind of edge, and how they are built."""
 
+import shutil
 import subprocess
 import sys
 import tempfile
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trimtab.batch import Spans
@@ -18,14 +19,17 @@ from trimtab.ops.verify import trusted_kernels
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 ARCHITECTURES = {"AVX512": ["skylake-avx512", "haswell"], "AVX2": ["haswell"]}.get(CAPABILITY, [])
+BUILDS = [("c++", each) for each in ARCHITECTURES] + [("clang++", each) for each in ARCHITECTURES[:1]]
 pytestmark = pytest.mark.skipif(not isinstance(library.open_library(), library.Library), reason="no kernels")
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 sizes = st.integers(1, 70)
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=BUILDS, ids=" ".join)
 def native(request):
-    return Native(library._opened("c++", request.param))
+    if not shutil.which(request.param[0]):
+        pytest.skip("no such compiler")
+    return Native(library._opened(*request.param))
 
 
 def drawn(*shape, dtype=torch.float32, spread=1.0):
@@ -98,6 +102,8 @@ def test_row_kernels(native, rows, heads, half, dtype):
     window=st.none() | st.integers(1, 100),
     dtype=dtypes,
 )
+@example(branches=[(5, 64), (1, 3)], heads=(1, 71), size=5, window=None, dtype=torch.float32)
+@example(branches=[(70, 63)], heads=(2, 1), size=260, window=2**40, dtype=torch.float32)
 def test_attention_over_a_tree(native, branches, heads, size, window, dtype):
     torch.manual_seed(0)
     keys, end = [], 80  # each branch goes on from a part of these first keys
@@ -128,7 +134,7 @@ def test_what_is_not_finite_stays_so(native):
         assert native.matmul(bad[:, 0], x[:, 0].T).isnan().all()
 
 
-@pytest.mark.parametrize("spread", [1e2, 1e6])
+@pytest.mark.parametrize("spread", [1e3, 1e6])
 def test_scores_too_large_to_round_well_still_give_each_query_one_value(native, spread):
     torch.manual_seed(0)
     query, key = torch.randn(2, 90, 1, 16) * spread

@@ -112,7 +112,7 @@ struct Bench {
   Matrix across_lanes(Index rows) { return take(rows, lanes, BAND); }
 
   void fill(float *to, Run from, bool exists) const {
-    for (Index j = 0; j < size; j += LANES) vec(to + j) = exists ? from.load(j, size) : Vec{};
+    for (Index j = 0; j < size; j += LANES) VEC(to + j) = exists ? from.load(j, size) : Vec{};
   }
 
   // A row for each lane, with zeros in those past the band's end.
@@ -142,7 +142,7 @@ struct Bench {
     copy(columns.transposed(), row_of(rows, 0), wide);
     for (Index lane = 0; lane < band.count; lane++) {
       const Run to = band.run(by_query, lane);
-      for (Index j = 0; j < size; j += LANES) to.store(j, size, vec(row_of(rows, lane) + j) * factors[lane]);
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, VEC(row_of(rows, lane) + j) * factors[lane]);
     }
   }
 
@@ -158,13 +158,13 @@ struct Bench {
     const Index count = least(KEYS, band.end_key() - first);
     for (Index i = 0; i < count; i++) {
       const Run to = sums.at(band.key_row(first + i));
-      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + vec(row_of(terms, i) + j));
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + VEC(row_of(terms, i) + j));
     }
   }
 
   // The scores of a vector of lanes, or minus infinity in those that do not see the key.
   Vec masked(Vec scores, Index lane, Index key_place) const {
-    const Ints behind = *(Ints *)(places + lane) - (int32_t)key_place;  // as unsigned, a later key is past any window
+    const Ints behind = INTS(places + lane) - (int32_t)key_place;  // as unsigned, a later key is past any window
     return (Bits)behind < (uint32_t)band.of.window ? scores : splat(-__builtin_inff());
   }
 };
@@ -183,16 +183,16 @@ static void forward(const Band &band, float *memory, float scale) {
     multiply(key, query, weights);
     for (Index lane = 0; lane < bench.lanes; lane += LANES) {
       float *own = row_of(weights, 0) + lane, *mixed = row_of(output, 0) + lane;
-      Vec high = vec(highest + lane), sum = {};
+      Vec high = VEC(highest + lane), sum = {};
       for (Index i = 0; i < count; i++) {
-        Vec score = vec(own + i * BAND) = bench.masked(vec(own + i * BAND) * scale, lane, first + i);
+        Vec score = VEC(own + i * BAND) = bench.masked(VEC(own + i * BAND) * scale, lane, first + i);
         high = score > high ? score : high;
       }
-      for (Index i = 0; i < count; i++) sum += vec(own + i * BAND) = exponential(vec(own + i * BAND) - high);
-      const Vec fade = exponential(vec(highest + lane) - high);
-      for (Index j = 0; j < bench.size; j++) vec(mixed + j * BAND) *= fade;
-      vec(sums + lane) = vec(sums + lane) * fade + sum;
-      vec(highest + lane) = high;
+      for (Index i = 0; i < count; i++) sum += VEC(own + i * BAND) = exponential(VEC(own + i * BAND) - high);
+      const Vec fade = exponential(VEC(highest + lane) - high);
+      for (Index j = 0; j < bench.size; j++) VEC(mixed + j * BAND) *= fade;
+      VEC(sums + lane) = VEC(sums + lane) * fade + sum;
+      VEC(highest + lane) = high;
     }
     multiply(value.transposed(), weights, output, true);
   }
@@ -220,7 +220,7 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
     const Run output = band.run(band.of.output, own);
     Vec products = {};
     for (Index j = 0; j < bench.size; j += LANES)
-      products += output.load(j, bench.size) * vec(row_of(grad_rows, lane) + j);
+      products += output.load(j, bench.size) * VEC(row_of(grad_rows, lane) + j);
     means[lane] = total(products);
     ones[lane] = 1;
     log_sums[lane] = lane < band.count ? band.log_sum(lane) : __builtin_inff();
@@ -234,12 +234,12 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
     multiply(value, grad, of_scores);
     for (Index lane = 0; lane < bench.lanes; lane += LANES) {
       float *own = row_of(weights, 0) + lane, *slopes = row_of(of_scores, 0) + lane;
-      const Vec log_sum = vec(log_sums + lane), mean = vec(means + lane);
+      const Vec log_sum = VEC(log_sums + lane), mean = VEC(means + lane);
       for (Index i = 0; i < count; i++) {
         // The score is rounded as in forward. Fused with the subtraction, a huge one could come out above its log_sum.
-        Vec weight = exponential(bench.masked(vec(own + i * BAND) * scale, lane, first + i) - log_sum);
-        vec(own + i * BAND) = weight;
-        vec(slopes + i * BAND) = weight * (vec(slopes + i * BAND) - mean) * scale;
+        Vec weight = exponential(bench.masked(VEC(own + i * BAND) * scale, lane, first + i) - log_sum);
+        VEC(own + i * BAND) = weight;
+        VEC(slopes + i * BAND) = weight * (VEC(slopes + i * BAND) - mean) * scale;
       }
     }
     multiply(key.transposed(), of_scores, of_query, true);
@@ -264,6 +264,7 @@ extern "C" void attention(const Attention *of, float scale) {
 extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial,
                                    float scale) {
   const Index keys = of->key.rows, size = of->size, key_heads = of->key_heads();
+  if (!keys) return;
   Index parts = 1;  // the fewest that give every thread as many tasks, as far as there is room
   while (parts < of->group() && key_heads * parts % thread_count()) parts++;
   auto sums = [&](Index task, Index of_value) {

@@ -72,9 +72,9 @@ void copy(const Matrix &given, float *to, Index step) {
       Index j = 0;
       if (!from.half) {  // most of the copying, and so without a branch for each vector
 #pragma GCC unroll 4
-        for (; j + LANES <= from.columns; j += LANES) vec(to + i * step + j) = vec((float *)row.data + j);
+        for (; j + LANES <= from.columns; j += LANES) VEC(to + i * step + j) = VEC((float *)row.data + j);
       }
-      for (; j < from.columns; j += LANES) vec(to + i * step + j) = row.load(j, from.columns);
+      for (; j < from.columns; j += LANES) VEC(to + i * step + j) = row.load(j, from.columns);
     }
     return;
   }
@@ -86,6 +86,6 @@ void copy(const Matrix &given, float *to, Index step) {
         __builtin_prefetch(from.at(i, j + k + LANES).data, 0, 2);
       }
       transpose(square);
-      for (int k = 0; k < least(LANES, from.rows - i); k++) vec(to + (i + k) * step + j) = square[k];
+      for (int k = 0; k < least(LANES, from.rows - i); k++) VEC(to + (i + k) * step + j) = square[k];
     }
 }

@@ -24,10 +24,19 @@
 #endif
 
 typedef int64_t Index;
-typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+// The vector that starts at any element, to read or to assign. The loose types are for these casts alone: in a
+// reference or an array, clang forgets that they are unaligned, and its code then crashes.
+typedef Vec LooseVec __attribute__((aligned(4), may_alias));
+typedef Ints LooseInts __attribute__((aligned(4), may_alias));
+typedef Halves LooseHalves __attribute__((aligned(2), may_alias));
+#define VEC(at) (*(LooseVec *)(at))
+#define INTS(at) (*(LooseInts *)(at))
+#define HALVES(at) (*(LooseHalves *)(at))
 
 #if defined(__clang__)
 #define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
@@ -40,8 +49,6 @@ INLINE Index most(Index a, Index b) { return a > b ? a : b; }
 INLINE Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 INLINE Index padded(Index count, Index size) { return pieces(count, size) * size; }
 INLINE Vec splat(float x) { return x - Vec{}; }
-INLINE Vec &vec(float *at) { return *(Vec *)at; }
-INLINE Vec vec(const float *at) { return *(const Vec *)at; }
 
 INLINE float total(Vec x) {
   float sum = 0;
@@ -72,16 +79,16 @@ struct Run {
   // At most a vector of the elements before `end`. Lanes past it are zero.
   __attribute__((always_inline)) Vec load(Index at, Index end) const {
     if (__builtin_expect(at + LANES > end, 0)) return from(at).load_few(end - at);
-    if (!half) return vec((float *)data + at);
-    return (Vec)(__builtin_convertvector(*(Halves *)(data + 2 * at), Bits) << 16);
+    if (!half) return VEC((float *)data + at);
+    return (Vec)(__builtin_convertvector(HALVES(data + 2 * at), Bits) << 16);
   }
 
   __attribute__((always_inline)) void store(Index at, Index end, Vec x) const {
     if (__builtin_expect(at + LANES > end, 0)) return from(at).store_few(end - at, x);
     if (half)
-      *(Halves *)(data + 2 * at) = rounded(x);
+      HALVES(data + 2 * at) = rounded(x);
     else
-      vec((float *)data + at) = x;
+      VEC((float *)data + at) = x;
   }
 
  private:
@@ -93,7 +100,7 @@ struct Run {
   __attribute__((noinline)) Vec load_few(Index count) const {
     Vec all = {};
     if (count > 0) memcpy(&all, data, count * element_bytes());
-    return half ? (Vec)(__builtin_convertvector(*(Halves *)&all, Bits) << 16) : all;
+    return half ? (Vec)(__builtin_convertvector(HALVES(&all), Bits) << 16) : all;
   }
 
   __attribute__((noinline)) void store_few(Index count, Vec x) const {
@@ -145,19 +152,19 @@ struct Tile {
 
   __attribute__((always_inline)) void start(const float *from, Index step) {
     UNROLLED for (int i = 0; i < Rows; i++)
-      UNROLLED for (int j = 0; j < Vectors; j++) sums[i][j] = from ? vec(from + i * step + j * LANES) : Vec{};
+      UNROLLED for (int j = 0; j < Vectors; j++) sums[i][j] = from ? VEC(from + i * step + j * LANES) : Vec{};
   }
 
   // Adds a column of the left matrix times a row of the right.
   __attribute__((always_inline)) void add(const float *left, Index step, const float *right) {
     Vec row[Vectors];
-    UNROLLED for (int j = 0; j < Vectors; j++) row[j] = vec(right + j * LANES);
+    UNROLLED for (int j = 0; j < Vectors; j++) row[j] = VEC(right + j * LANES);
     UNROLLED for (int i = 0; i < Rows; i++)
       UNROLLED for (int j = 0; j < Vectors; j++) sums[i][j] += left[i * step] * row[j];
   }
 
   __attribute__((always_inline)) void finish(float *to, Index step) const {
     UNROLLED for (int i = 0; i < Rows; i++)
-      UNROLLED for (int j = 0; j < Vectors; j++) vec(to + i * step + j * LANES) = sums[i][j];
+      UNROLLED for (int j = 0; j < Vectors; j++) VEC(to + i * step + j * LANES) = sums[i][j];
   }
 };

@@ -20,7 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 SWITCH = "TRIMTAB_CPU_KERNELS"
 _ARCHITECTURES = {"AVX512": "skylake-avx512", "AVX2": "haswell"}  # by torch's name for the CPU's vectors
 _MATH = ("-fno-fast-math", "-ffp-contract=fast", "-fno-math-errno")  # these follow CXX's own flags, and win
-_FLAGS = ("-O2", "-std=c++17", *_MATH, "-fno-exceptions", "-shared", "-fPIC")
+_WIDE = "-mprefer-vector-width=512"  # or clang splits each vector in two, and runs out of registers
+_FLAGS = ("-O2", "-std=c++17", *_MATH, _WIDE, "-fno-exceptions", "-shared", "-fPIC")
 _COMPILE_SECONDS = 120
 _MATRIX = struct.Struct("6q")  # as in common.h
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

@@ -68,7 +68,7 @@ static void multiply(const float *strip, const float *panel, Index depth, const 
   wanted.asked = line - wanted.lines;
   if (start)
     UNROLLED for (int i = 0; i < ROWS; i++)
-      UNROLLED for (int j = 0; j < Vectors; j++) tile.sums[i][j] += vec(start + i * start_step + j * LANES);
+      UNROLLED for (int j = 0; j < Vectors; j++) tile.sums[i][j] += VEC(start + i * start_step + j * LANES);
   tile.finish(to, step);
 }
 
@@ -84,7 +84,7 @@ static void fill_tile(const float *strip, const float *panel, Index depth, const
   kernel(strip, panel, depth, 0, 0, tile, PANEL, wanted);
   for (Index i = 0; i < to.rows; i++)
     for (Index j = 0; j < to.columns; j += LANES)
-      to.at(i).store(j, to.columns, vec(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
+      to.at(i).store(j, to.columns, VEC(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
 }
 
 // Reads in the order in which the elements lie in memory. A panel has room for `depth` rows.
@@ -100,7 +100,7 @@ static void lay_out(const Matrix &given, float *panels, Index depth) {
     for (Index j = 0; j < right.columns; j += PANEL)
       UNROLLED for (Index lane = 0; lane < PANEL; lane += LANES) {
         __builtin_prefetch(later.from(j + lane).data, 0, 2);
-        vec(panels + j * depth + k * PANEL + lane) = row.load(j + lane, right.columns);
+        VEC(panels + j * depth + k * PANEL + lane) = row.load(j + lane, right.columns);
       }
   }
 }
