@@ -40,7 +40,7 @@ struct Band {
   Index key_row(Index place) const { return of.key_rows.data ? of.key_rows.as<Index>()[place] : place; }
 };
 
-// Visits one of `parts` runs of a key head's bands, which are about equal in work.
+// Visits one of `parts` runs of a key head's bands, which are about equal in work. A first round adds the work up.
 template <class Visit>
 static void each_band(const Attention &of, Index key_head, Index part, Index parts, Visit visit) {
   Index whole = 0;
@@ -65,8 +65,8 @@ static void multiply_panel(const Matrix &left, const float *right, Index right_s
     const float *column = (float *)left.data + i * row_step;
     Tile<ROWS, Vectors> tile;
     tile.start(adds ? to + i * step : 0, step);
-    _Pragma("GCC unroll 2") for (Index k = 0; k < depth; k++)
-        tile.add(column + k * depth_step, row_step, right + k * right_step);
+#pragma GCC unroll 2
+    for (Index k = 0; k < depth; k++) tile.add(column + k * depth_step, row_step, right + k * right_step);
     tile.finish(to + i * step, step);
   }
 }
@@ -92,6 +92,8 @@ struct Bench {
   const Index size = band.of.size, wide = padded(size, LANES), lanes = padded(band.count, LANES);
   int32_t places[BAND];
 
+  // Room for all that `backward` takes, which is more than `forward` does: six matrices of lanes by a head's size,
+  // three of keys by that size, and two of keys by lanes.
   INLINE float *reserve(const Attention &of) {
     return scratch(padded(of.size, LANES) * (6 * BAND + 3 * KEYS) + 2 * KEYS * BAND);
   }
@@ -110,9 +112,10 @@ struct Bench {
   Matrix across_lanes(Index rows) { return take(rows, lanes, BAND); }
 
   void fill(float *to, Run from, bool exists) const {
-    for (Index j = 0; j < size; j += LANES) vec(to + j) = exists ? from.load(j, size) : Vec{};
+    for (Index j = 0; j < size; j += LANES) VEC(to + j) = exists ? from.load(j, size) : Vec{};
   }
 
+  // A row for each lane, with zeros in those past the band's end.
   Matrix gathered(const Matrix &by_query) {
     Matrix rows = by_lane();
     for (Index lane = 0; lane < lanes; lane++)
@@ -120,6 +123,7 @@ struct Bench {
     return rows;
   }
 
+  // The transpose, in which each lane is a column.
   Matrix turned(const Matrix &rows) {
     Matrix columns = across_lanes(size);
     copy(rows.transposed(), row_of(columns, 0), BAND);
@@ -132,12 +136,13 @@ struct Bench {
     return columns;
   }
 
+  // Writes each lane's column, times its factor, to its query and head.
   void scatter(const Matrix &columns, const float *factors, const Matrix &by_query) {
     Matrix rows = by_lane();
     copy(columns.transposed(), row_of(rows, 0), wide);
     for (Index lane = 0; lane < band.count; lane++) {
       const Run to = band.run(by_query, lane);
-      for (Index j = 0; j < size; j += LANES) to.store(j, size, vec(row_of(rows, lane) + j) * factors[lane]);
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, VEC(row_of(rows, lane) + j) * factors[lane]);
     }
   }
 
@@ -153,13 +158,13 @@ struct Bench {
     const Index count = least(KEYS, band.end_key() - first);
     for (Index i = 0; i < count; i++) {
       const Run to = sums.at(band.key_row(first + i));
-      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + vec(row_of(terms, i) + j));
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + VEC(row_of(terms, i) + j));
     }
   }
 
   // The scores of a vector of lanes, or minus infinity in those that do not see the key.
   Vec masked(Vec scores, Index lane, Index key_place) const {
-    const Ints behind = *(Ints *)(places + lane) - (int32_t)key_place;
+    const Ints behind = INTS(places + lane) - (int32_t)key_place;  // as unsigned, a later key is past any window
     return (Bits)behind < (uint32_t)band.of.window ? scores : splat(-__builtin_inff());
   }
 };
@@ -169,7 +174,7 @@ static void forward(const Band &band, float *memory, float scale) {
   const Matrix query = bench.turned(bench.gathered(band.of.query)), output = bench.zeros();
   Matrix key = bench.by_key(), value = bench.by_key(), weights = bench.across_lanes(KEYS);
   float highest[BAND], sums[BAND] = {};
-  for (float &score : highest) score = -__FLT_MAX__;
+  for (float &score : highest) score = -__FLT_MAX__;  // finite, or a lane that has seen no key yet would get NaN
 
   for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
     bench.fetch(band.of.key, first, key);
@@ -178,16 +183,16 @@ static void forward(const Band &band, float *memory, float scale) {
     multiply(key, query, weights);
     for (Index lane = 0; lane < bench.lanes; lane += LANES) {
       float *own = row_of(weights, 0) + lane, *mixed = row_of(output, 0) + lane;
-      Vec high = vec(highest + lane), sum = {};
+      Vec high = VEC(highest + lane), sum = {};
       for (Index i = 0; i < count; i++) {
-        Vec score = vec(own + i * BAND) = bench.masked(vec(own + i * BAND) * scale, lane, first + i);
+        Vec score = VEC(own + i * BAND) = bench.masked(VEC(own + i * BAND) * scale, lane, first + i);
         high = score > high ? score : high;
       }
-      for (Index i = 0; i < count; i++) sum += vec(own + i * BAND) = exponential(vec(own + i * BAND) - high);
-      const Vec fade = exponential(vec(highest + lane) - high);
-      for (Index j = 0; j < bench.size; j++) vec(mixed + j * BAND) *= fade;
-      vec(sums + lane) = vec(sums + lane) * fade + sum;
-      vec(highest + lane) = high;
+      for (Index i = 0; i < count; i++) sum += VEC(own + i * BAND) = exponential(VEC(own + i * BAND) - high);
+      const Vec fade = exponential(VEC(highest + lane) - high);
+      for (Index j = 0; j < bench.size; j++) VEC(mixed + j * BAND) *= fade;
+      VEC(sums + lane) = VEC(sums + lane) * fade + sum;
+      VEC(highest + lane) = high;
     }
     multiply(value.transposed(), weights, output, true);
   }
@@ -214,8 +219,10 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
     const Index own = least(lane, band.count - 1);
     const Run output = band.run(band.of.output, own);
     Vec products = {};
-    for (Index j = 0; j < bench.size; j += LANES) products += output.load(j, bench.size) * vec(row_of(grad_rows, lane) + j);
-    means[lane] = total(products), ones[lane] = 1;
+    for (Index j = 0; j < bench.size; j += LANES)
+      products += output.load(j, bench.size) * VEC(row_of(grad_rows, lane) + j);
+    means[lane] = total(products);
+    ones[lane] = 1;
     log_sums[lane] = lane < band.count ? band.log_sum(lane) : __builtin_inff();
   }
 
@@ -227,11 +234,12 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
     multiply(value, grad, of_scores);
     for (Index lane = 0; lane < bench.lanes; lane += LANES) {
       float *own = row_of(weights, 0) + lane, *slopes = row_of(of_scores, 0) + lane;
-      const Vec log_sum = vec(log_sums + lane), mean = vec(means + lane);
+      const Vec log_sum = VEC(log_sums + lane), mean = VEC(means + lane);
       for (Index i = 0; i < count; i++) {
-        Vec weight = exponential(bench.masked(vec(own + i * BAND) * scale - log_sum, lane, first + i));
-        vec(own + i * BAND) = weight;
-        vec(slopes + i * BAND) = weight * (vec(slopes + i * BAND) - mean) * scale;
+        // The score is rounded as in forward. Fused with the subtraction, a huge one could come out above its log_sum.
+        Vec weight = exponential(bench.masked(VEC(own + i * BAND) * scale, lane, first + i) - log_sum);
+        VEC(own + i * BAND) = weight;
+        VEC(slopes + i * BAND) = weight * (VEC(slopes + i * BAND) - mean) * scale;
       }
     }
     multiply(key.transposed(), of_scores, of_query, true);
@@ -253,9 +261,11 @@ extern "C" void attention(const Attention *of, float scale) {
 
 // Tasks that share a key head add up its gradients apart, in `partial`, so that every sum has a fixed order. It has
 // room for a key's and a value's gradient for each query head.
-extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial, float scale) {
+extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial,
+                                   float scale) {
   const Index keys = of->key.rows, size = of->size, key_heads = of->key_heads();
-  Index parts = 1;
+  if (!keys) return;
+  Index parts = 1;  // the fewest that give every thread as many tasks, as far as there is room
   while (parts < of->group() && key_heads * parts % thread_count()) parts++;
   auto sums = [&](Index task, Index of_value) {
     return matrix(partial->as<float>() + (2 * task + of_value) * keys * size, keys, size, size);

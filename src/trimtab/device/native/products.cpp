@@ -8,7 +8,10 @@
 #include "common.h"
 
 constexpr int ROWS = LANES == 8 ? 4 : 8, VECTORS = 3;  // of a tile; AVX2 has 16 registers, and the others 32
-constexpr Index PANEL = VECTORS * LANES, DEPTH = 640, STRIP_STEP = DEPTH + LANES, LINE = 64;
+constexpr Index PANEL = VECTORS * LANES;               // columns of a panel
+constexpr Index DEPTH = 640;                           // inner positions taken at a time; kernels.py must agree
+constexpr Index STRIP_STEP = DEPTH + LANES;            // `copy` writes whole vectors, from wherever a term starts
+constexpr Index LINE = 64;                             // bytes of a cache line
 
 struct Term {
   Matrix left, right;  // the left one's rows are runs
@@ -54,8 +57,9 @@ static void multiply(const float *strip, const float *panel, Index depth, const 
   const char **line = wanted.lines + wanted.asked, **last = wanted.lines + wanted.count;
   Index k = 0;
   for (; k + 4 <= depth; k += 4) {
-    if (k < 4 * ROWS)
-      UNROLLED for (int j = 0; j < Vectors; j++) __builtin_prefetch((start ? start : to) + k / 4 * step + j * LANES, 0, 2);
+    if (k < 4 * ROWS)  // the first rounds each ask for a row of the tile's own place
+      UNROLLED for (int j = 0; j < Vectors; j++)
+        __builtin_prefetch((start ? start : to) + k / 4 * step + j * LANES, 0, 2);
     else if (line < last)
       __builtin_prefetch(*line++, 0, 2);
     UNROLLED for (int u = 0; u < 4; u++) tile.add(strip + k + u, STRIP_STEP, panel + (k + u) * PANEL);
@@ -64,7 +68,7 @@ static void multiply(const float *strip, const float *panel, Index depth, const 
   wanted.asked = line - wanted.lines;
   if (start)
     UNROLLED for (int i = 0; i < ROWS; i++)
-      UNROLLED for (int j = 0; j < Vectors; j++) tile.sums[i][j] += vec(start + i * start_step + j * LANES);
+      UNROLLED for (int j = 0; j < Vectors; j++) tile.sums[i][j] += VEC(start + i * start_step + j * LANES);
   tile.finish(to, step);
 }
 
@@ -80,7 +84,7 @@ static void fill_tile(const float *strip, const float *panel, Index depth, const
   kernel(strip, panel, depth, 0, 0, tile, PANEL, wanted);
   for (Index i = 0; i < to.rows; i++)
     for (Index j = 0; j < to.columns; j += LANES)
-      to.at(i).store(j, to.columns, vec(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
+      to.at(i).store(j, to.columns, VEC(tile + i * PANEL + j) + (start ? start->at(i).load(j, to.columns) : Vec{}));
 }
 
 // Reads in the order in which the elements lie in memory. A panel has room for `depth` rows.
@@ -96,11 +100,12 @@ static void lay_out(const Matrix &given, float *panels, Index depth) {
     for (Index j = 0; j < right.columns; j += PANEL)
       UNROLLED for (Index lane = 0; lane < PANEL; lane += LANES) {
         __builtin_prefetch(later.from(j + lane).data, 0, 2);
-        vec(panels + j * depth + k * PANEL + lane) = row.load(j + lane, right.columns);
+        VEC(panels + j * depth + k * PANEL + lane) = row.load(j + lane, right.columns);
       }
   }
 }
 
+// The result's rows from `top` to `bottom`, in `width` columns from `left`.
 static void fill_block(const Product &product, Index inner, Index top, Index bottom, Index left, Index width) {
   const Index depth = pieces(inner, pieces(inner, DEPTH));
   float *strip = scratch(ROWS * STRIP_STEP + DEPTH * padded(width, PANEL));
