@@ -14,11 +14,11 @@ def test_a_job_asks_the_hub_and_loads_each_thing_once(files, untraced, tmp_path,
     snapshot = (tmp_path / "model").rename(tmp_path / "c0ffee")
     calls = Counter()
 
-    def fetch_file(repository, name):
+    def fetch_file(repository, name, tqdm_class):
         calls[name] += 1
         return snapshot / name
 
-    def fetch_files(repository, revision, allow_patterns, ignore_patterns):
+    def fetch_files(repository, revision, allow_patterns, ignore_patterns, tqdm_class):
         assert revision == "c0ffee"
         calls["weight files" if "model.safetensors" in allow_patterns else "small files"] += 1
         return snapshot

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from trimtab.errors import InputError
+from trimtab.errors import InputError, nearest
+from trimtab.models.download_bars import download_bars
 
 _WEIGHT_FILES = (
     ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"],
@@ -47,8 +48,8 @@ class Location:
                 raise NotFound(f"{self.key}: {self.path} has no config.json. {fix}")
             return self.local / "config.json"
         if self._snapshot is None or not (self._snapshot / "config.json").is_file():
-            with self._asking_the_hub():
-                self._snapshot = Path(hf_hub_download(self.path, "config.json")).parent
+            with self._asking_the_hub(), download_bars() as bar:
+                self._snapshot = Path(hf_hub_download(self.path, "config.json", tqdm_class=bar)).parent
         return self._snapshot / "config.json"
 
     def folder(self, weights: bool) -> Path:
@@ -64,10 +65,14 @@ class Location:
     def _fetch(self, patterns: list[str]) -> Path:
         if self._snapshot is None or not self._fetched.issuperset(patterns):
             commit = self._snapshot.name if self._snapshot else None
-            with self._asking_the_hub():
+            with self._asking_the_hub(), download_bars() as bar:
                 self._snapshot = Path(
                     snapshot_download(
-                        self.path, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
+                        self.path,
+                        revision=commit,
+                        allow_patterns=patterns,
+                        ignore_patterns="*/*",
+                        tqdm_class=bar,
                     )
                 )
             self._fetched.update(patterns)
@@ -85,9 +90,11 @@ class Location:
         try:
             yield
         except Exception as error:  # the Hub client's errors share no base class
+            beside = [str(path) for path in self.local.parent.glob("*/")] if "/" in self.path else []
+            hint = f" The nearest folder is {nearest(self.path, beside)}." if beside else ""
             raise NotFound(
                 f"{self.key}: {self.path} is not a folder, and the Hub did not supply it "
-                f"({brief(error)}). Check the spelling, your access to the model, and the network."
+                f"({brief(error)}). Check the spelling, your access to the model, and the network.{hint}"
             ) from None
 
 
