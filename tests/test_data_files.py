@@ -191,6 +191,11 @@ def test_any_chat_in_any_shape_and_file_gives_the_same_ids_and_labels():
     check()
 
 
+def test_a_guessed_encoding_is_quoted_from_the_start_of_a_word():
+    corpus = load("a.txt", "Canteen FAQ export 中国的首都是北京。".encode("gb18030"))
+    assert 'which gives "export 中国' in corpus.findings[0]
+
+
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "txt"])
 @pytest.mark.parametrize(
     ("encoding", "answer"),

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from trimtab.data.problems import NO_MEDIA, BadRow, shown
+from trimtab.data.problems import NO_MEDIA, BadRow, UnknownColumns, shown
 from trimtab.errors import InputError, nearest
 
 # Each shape's required fields with their usual columns. The first that fits wins, so a row that
@@ -144,12 +144,12 @@ class Columns:
             raise BadRow(f"{incomplete} is null. Fill it in, or remove the row.")
         if known := self.known(row):
             raise BadRow(f"the row is empty in {', '.join(sorted(known))}. Fill it in, or remove it.")
-        raise BadRow(self._unknown(row))
+        if all(value is None for value in row.values()):
+            raise BadRow("the row is empty. Remove it.")
+        raise (BadRow if any(self.met.values()) else UnknownColumns)(self._unknown(row))
 
     def _unknown(self, row: Mapping[str, Any]) -> str:
         filled = {column: value for column, value in row.items() if value is not None}
-        if not filled:
-            return "the row is empty. Remove it."
         names = ", ".join(map(_yaml, list(filled)[:12]))
         if absent := [
             self._given[field]
@@ -199,6 +199,9 @@ def _guess(row: Mapping[str, Any]) -> dict[str, str]:
         for column in texts
         if isinstance(row[column], str) and column not in guess.values() and column.lower() != "id"
     ]
+    worded = [column for column in rest if re.search(r"[^\W\d]", row[column])]
+    if len(worded) >= len({"prompt", "completion"} - guess.keys()):
+        rest = worded  # without the serial numbers, dates and empty cells
     if not guess and len(rest) == 1:
         return {"text": rest[0]}
     for field in ("prompt", "completion"):

@@ -20,6 +20,10 @@ class BadRow(InputError):
     """One row cannot be used. The message gives cause and fix; whoever knows the row's place adds that."""
 
 
+class UnknownColumns(BadRow):
+    """Most likely the file's other rows are the same, so leaving this one out is no fix."""
+
+
 def unskippable(place: str, problem: str) -> InputError:
     return InputError(f"{place}: {problem} The rows after it cannot be told apart, so it cannot be skipped.")
 

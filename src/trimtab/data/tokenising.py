@@ -17,7 +17,7 @@ from trimtab.data.formats.text import passages
 from trimtab.data.gallery import Picture, Stamp
 from trimtab.data.image_rows import ImageRows
 from trimtab.data.json_text import parse_json
-from trimtab.data.problems import BadRow, MissingTokenizer
+from trimtab.data.problems import BadRow, MissingTokenizer, UnknownColumns
 from trimtab.data.processors import Processor
 from trimtab.data.records import Passage, Record, place
 from trimtab.data.rows import Chat, read_row
@@ -66,9 +66,12 @@ class BatchTokeniser:
                 prepared, notes = self._prepare(record, columns, spot, images)
             except BadRow as error:
                 if self._config.on_error == "stop":
-                    raise InputError(
-                        f"{self._place(spot)}: {error} (data.on_error=skip leaves bad rows out.)"
-                    ) from None
+                    hint = (
+                        ""
+                        if isinstance(error, UnknownColumns)
+                        else " (data.on_error=skip leaves bad rows out.)"
+                    )
+                    raise InputError(f"{self._place(spot)}: {error}{hint}") from None
                 account.skip(spot, str(error))
                 continue
             for note in sorted(notes):

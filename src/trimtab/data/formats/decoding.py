@@ -59,7 +59,9 @@ def _detect(file: OpenFile) -> str:
         return "utf-8"
     likely = _likely_encodings(file, sample)
     if encoding := next((name for name in _ASSUMED if name in likely), None):
-        words = re.findall(r"[\w ]{0,10}[^\0-\x7f].{0,15}", sample[:_SAMPLE].decode(encoding, "replace"))
+        words = re.findall(
+            r"(?:\b\w[\w ]{0,9})?[^\0-\x7f].{0,15}", sample[:_SAMPLE].decode(encoding, "replace")
+        )
         file.notes.append(
             f"line {line} is not UTF-8, so the file was read as {encoding}, which gives {shown(''.join(words[:1]))}. "
             "If that is garbled, set data.encoding"
