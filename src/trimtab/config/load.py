@@ -10,7 +10,7 @@ from trimtab.config.importers.files import import_file
 from trimtab.config.importers.megatron import import_megatron
 from trimtab.config.importers.sheet import Imported
 from trimtab.config.schema import Config
-from trimtab.config.validation import validated
+from trimtab.config.validation import fields, validated
 from trimtab.config.yaml_files import parse_value, to_yaml
 from trimtab.errors import InputError
 
@@ -100,6 +100,8 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for word in words:
         key, equals, text = word.partition("=")
+        if not equals and word in fields():
+            raise InputError(f"{word} has no value. Write {word}=VALUE, with no space.")
         if not equals:
             raise InputError(f"{word!r} is not key=value. Only the first argument may be a job file.")
         if "." not in key and key not in Config.model_fields:

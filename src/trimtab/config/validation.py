@@ -48,10 +48,15 @@ def _unknown(key: str, known: Mapping[str, FieldInfo]) -> str:
     if key in Config.model_fields:
         first = next(name for name in known if name.startswith(key + "."))
         return f"{key} is a section, and takes no value. Did you mean {first}?"
+    return f"Unknown key {key}. Did you mean {nearest_key(key)}?"
+
+
+def nearest_key(key: str) -> str:
+    known = fields()
     last = key.rpartition(".")[2]
     familiar = {"learning_rate": "lr", "r": "rank", "target_modules": "targets", "max_steps": "steps"}
     same_ending = [name for name in known if name.endswith("." + familiar.get(last, last))]
-    return f"Unknown key {key}. Did you mean {nearest(key, same_ending or known)}?"
+    return nearest(key, same_ending or known)
 
 
 def _wrong(key: str, settings: Mapping[str, Any], field: FieldInfo) -> str:

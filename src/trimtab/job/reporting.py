@@ -45,7 +45,11 @@ def write_report(paths: Sequence[Path], out: Path | None) -> tuple[Path, list[Ru
 
 def read_run(folder: RunFolder) -> Run:
     if not os.path.isfile(folder.record_file):
-        raise InputError(f"{folder.path} has no run.json, so it is no run. Give a folder that `train` wrote.")
+        inside = min(folder.path.glob("*/run.json"), default=None)
+        example = f", such as {inside.parent}" if inside else ""
+        raise InputError(
+            f"{folder.path} has no run.json, so it is no run. Give a folder that `train` wrote{example}."
+        )
     try:
         record, records = folder.record(), folder.records()
     except InputError:

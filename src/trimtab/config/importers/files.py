@@ -13,6 +13,7 @@ from trimtab.config.importers.megatron import import_megatron, training_command
 from trimtab.config.importers.sheet import Imported, Sheet
 from trimtab.config.importers.shell import read_script
 from trimtab.config.importers.trl import import_trl
+from trimtab.config.validation import nearest_key
 from trimtab.config.yaml_files import parse_mapping, read_bytes
 from trimtab.errors import InputError
 
@@ -35,6 +36,14 @@ def import_file(
     suffix = path.suffix.lower()
     if suffix in _DATA_SUFFIXES:
         raise InputError(f"{path} is data, not a job file. Write data.path={shlex.quote(str(path))}.")
+    if os.path.isdir(path):
+        job, folder = path / "config.yaml", shlex.quote(str(path))
+        fix = (
+            f"Give {shlex.quote(str(job))}"
+            if os.path.isfile(job)
+            else f"Write model.path={folder} or data.path={folder}"
+        )
+        raise InputError(f"{path} is a folder, not a job file. {fix}.")
     content = read_bytes(path)
     text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
     if suffix in (".sh", ".bash") or (suffix not in (".yaml", ".yml", ".json") and _SCRIPT.search(text)):
@@ -47,8 +56,10 @@ def import_file(
     if not text.strip():
         raise InputError(f"The job file {path} is empty. Write it again, or leave it out.")
     if flags:
+        key = nearest_key(flags[0].partition("=")[0].lstrip("-").replace("-", "_"))
         raise InputError(
-            f"{flags[0]} is no option of this command, and {path} is no script. Write key=value."
+            f"{flags[0]} is no option of this command, and {path} is no script. "
+            f"Write key=value; the nearest key is {key}."
         )
     return _import_mapping(parse_mapping(path, content), overrides, path.parent), set()
 
