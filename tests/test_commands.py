@@ -96,3 +96,54 @@ def test_a_terminal_gets_a_bar(files, tmp_path):
     os.close(theirs)
     assert all(part in shown for part in ("3/3", "━", "loss", "tokens/s", "MiB", "left"))
     assert "Warning" not in shown
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_eval_takes_a_run_and_says_when_it_passes_one_over(command, files, untraced, tmp_path, method):
+    run = tmp_path / "run"
+    words = [
+        f"model.path={files[0]}",
+        f"data.path={files[1]}",
+        "data.eval=0.25",
+        "parallel.device=cpu",
+        f"output.dir={run}",
+    ]
+    assert command("train", *words, "train.steps=1", "optim.lr=0.01", f"train.method={method}")[0] == 0
+    trained = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"]
+    _, answer, notes = command("eval", run, "--json")
+    assert json.loads(answer)["loss"] == pytest.approx(trained, abs=1e-5) and "--adapter" not in notes
+    _, answer, notes = command("eval", *words, "--json")
+    assert json.loads(answer)["loss"] != pytest.approx(trained, abs=1e-5) and f"--adapter {run}" in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "fix"),
+    [
+        ("train job.yaml --epochs 3", "the nearest key is train.epochs."),
+        ("train job.yaml --learning-rate=1e-4", "the nearest key is optim.lr."),
+        ("train job.yaml optim.lr 1e-4", "Write optim.lr=VALUE"),
+        ("train runs/first", "Give runs/first/config.yaml."),
+        ("eval runs", "Write model.path=runs or data.path=runs."),
+        ("report runs", "runs/first."),
+        ("chat runs/frist", "The nearest folder is runs/first."),
+    ],
+)
+def test_a_likely_slip_is_answered_with_what_was_meant(command, line, fix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/first").mkdir(parents=True)
+    for name in ("job.yaml", "runs/first/config.yaml", "runs/first/run.json"):
+        (tmp_path / name).write_text("{}")
+    status, _, error = command(*line.split())
+    assert status == 2 and fix in error
+
+
+def test_a_spreadsheets_own_columns_get_a_useful_guess(command, files, tmp_path):
+    rows = tmp_path / "faq.csv"
+    rows.write_text("Nr.;Asked;Customer;客服回复\n1;2026-01-31;Tea?;三元\n", "gb18030")
+    status, _, error = command("data", f"model.path={files[0]}", f"data.path={rows}", "data.encoding=gb18030")
+    assert status == 2 and "{prompt: Customer, completion: 客服回复}" in error and "on_error" not in error
+
+
+def test_a_plan_explains_a_zero(command, files, untraced):
+    stdout = command("plan", f"model.path={files[0]}", f"data.path={files[1]}", "parallel.device=cpu")[1]
+    assert "G gradients 0.0 MiB none at the peak" in " ".join(stdout.split())

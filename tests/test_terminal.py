@@ -7,19 +7,23 @@ import re
 import signal
 import subprocess
 import sys
+import termios
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 import yaml
 from huggingface_hub.utils import are_progress_bars_disabled
+from rich.cells import cell_len
 from tiny import write_model, write_rows
 from tiny_tokenizer import build_byte_tokenizer
 
 from trimtab import cli
+from trimtab.cli.chat import _typed_lines
 from trimtab.data import progress
 from trimtab.job.quiet import quiet_libraries
-from trimtab.terminal import typed
+from trimtab.models import download_bars
+from trimtab.terminal import meanwhile, note, typed
 
 ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349]\d|10\d)(?:;\d+)*m")
@@ -82,6 +86,72 @@ def test_a_terminal_gets_what_it_asks_for(job, untraced, tmp_path, monkeypatch, 
     assert statuses == [0, 0, 0, 0, 2, 2] and "[[第0个" in shown and "loss" in shown
     assert bool(COLOUR.search(shown)) == colours
     assert bool(re.search("\x1b|\r(?!\n)", shown)) == has_download_bars == moves
+
+
+@contextmanager
+def small_terminal(monkeypatch):
+    """stderr is 40 cells wide. Afterwards, the list holds all that was written."""
+    screen, device = pty.openpty()
+    termios.tcsetwinsize(device, (24, 40))
+    shown = []
+    with open(device, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+        patch.setenv("TERM", "xterm")
+        patch.setattr(sys, "stderr", terminal)
+        yield shown
+    shown.append(read_screen(screen))
+
+
+def test_a_note_breaks_between_words_on_a_terminal_only(monkeypatch, capsys):
+    finding = "菜单.csv: the columns 客服回复 备注 顾客问题 编号 are unused, so name them in data.columns."
+    with small_terminal(monkeypatch) as shown:
+        note([finding])
+    first, *rest = lines = shown[0].splitlines()
+    assert max(map(cell_len, lines)) <= 40 and all(line.startswith(" " * 6) for line in rest)
+    assert " ".join([first, *map(str.strip, rest)]) == f"note: {finding}"
+    note([finding])
+    assert capsys.readouterr().err == f"note: {finding}\n"
+
+
+def test_a_wait_is_named_on_a_terminal_and_erased_before_an_error(monkeypatch, capsys):
+    with small_terminal(monkeypatch) as shown, suppress(KeyError), meanwhile("Merging"):
+        raise KeyError
+    assert shown[0].endswith("Merging...\r\x1b[K")
+    with meanwhile("Merging"):
+        pass
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("quiet_seconds", "is_drawn"), [(60, False), (0, True)])
+def test_only_a_slow_download_has_bars_and_none_stays_open(quiet_seconds, is_drawn, monkeypatch):
+    monkeypatch.setattr(download_bars, "QUIET_SECONDS", quiet_seconds)
+    with small_terminal(monkeypatch) as shown:
+        with download_bars.download_bars() as bar:
+            left_open = bar(total=3)
+            left_open.set_description("Fetching")
+        left_open.set_description("Late")
+    assert ("Fetching" in shown[0]) == is_drawn and "Late" not in shown[0] and "\n" not in shown[0]
+
+
+def test_chat_takes_piped_lines_without_a_word(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("你好\n\n last"))
+    assert list(_typed_lines()) == ["你好", " last"] and capsys.readouterr() == ("", "")
+
+
+def test_chat_on_a_terminal_says_how_to_end_and_has_arrow_keys():
+    screen, device = pty.openpty()
+    program = "from trimtab.cli.chat import _typed_lines; print(ascii(list(_typed_lines())))"
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+    variables = os.environ | {"LC_ALL": "C.UTF-8", "TERM": "xterm", "INPUTRC": os.devnull}
+    with subprocess.Popen(
+        ["timeout", "--foreground", "30", sys.executable, "-c", program], env=variables, **streams
+    ):
+        os.close(device)
+        shown = b""
+        for prompts, keys in enumerate(["你吗\x1b[D好\r", "\x04"], 1):
+            while shown.count(b"> ") < prompts:
+                shown += os.read(screen, 4096)
+            os.write(screen, keys.encode())
+        assert b"Ctrl-D" in shown and ascii(["你好吗"]) in read_screen(screen)
 
 
 def test_what_the_locale_cannot_encode_is_spelled_out(job, monkeypatch):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.config import Config, Job, read_job
 from trimtab.errors import DoesNotFitError, InputError, TrimtabError
 from trimtab.results import Plan, TrainResult
-from trimtab.terminal import note
+from trimtab.terminal import STARTING, meanwhile, note
 
 if TYPE_CHECKING:
     from trimtab.compat.distributed import init_distributed
@@ -50,7 +50,8 @@ def train(job: Job = None, **overrides: Any) -> TrainResult:
     """
     config, imported = read_job(job, overrides)
     note(imported.findings if imported else [])
-    from trimtab.job.train import run_training  # torch takes seconds to import, so mistakes are told first
+    with meanwhile(STARTING):  # that takes seconds, so mistakes are told first
+        from trimtab.job.train import run_training
 
     return run_training(config)
 
@@ -58,8 +59,9 @@ def train(job: Job = None, **overrides: Any) -> TrainResult:
 def plan(job: Job = None, hardware: str | None = None, **overrides: Any) -> Plan:
     """Whether a job fits `hardware`, such as "8x910B", or else this machine. Reads no weights."""
     config, imported = read_job(job, overrides, optional=["data.path"])
-    from trimtab.device.cards import parse_hardware
-    from trimtab.job.plan import plan_job
+    with meanwhile(STARTING):
+        from trimtab.device.cards import parse_hardware
+        from trimtab.job.plan import plan_job
 
     if imported is None:
         return plan_job(config, hardware)

@@ -4,8 +4,12 @@ import io
 import os
 import re
 import sys
-from contextlib import suppress
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+STARTING = "Loading torch and transformers"
+_NOTE = "note: "
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -46,4 +50,42 @@ def say_in_handler(text: str) -> None:
 
 def note(findings: list[str]) -> None:
     for finding in findings:
-        say(f"note: {finding}")
+        say(_NOTE + _wrapped(finding))
+
+
+@contextmanager
+def meanwhile(activity: str) -> Iterator[None]:
+    """On a terminal, a line that names a silent wait and is erased after it."""
+    _redraw_line(f"{activity}...")
+    try:
+        yield
+    finally:
+        _redraw_line("")
+
+
+def _redraw_line(text: str) -> None:
+    with suppress(OSError):
+        if can_redraw():
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def _wrapped(finding: str) -> str:
+    """Broken between words to a terminal's width. A log keeps each note on one line."""
+    try:
+        room = os.get_terminal_size(sys.stderr.fileno()).columns - len(_NOTE)
+    except (OSError, ValueError):
+        return finding
+    if room <= 0 or "\n" in finding:  # the width is unknown, or the note has a layout of its own
+        return finding
+    first, *words = finding.split(" ")
+    lines = [first]
+    for word in words:
+        if _cells(longer := f"{lines[-1]} {word}") <= room:
+            lines[-1] = longer
+        else:
+            lines.append(word)
+    return ("\n" + " " * len(_NOTE)).join(lines)
+
+
+def _cells(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)

@@ -1,7 +1,6 @@
 """Each command's arguments and printing. Commands import torch only once their settings are found right."""
 
-import sys
-from collections.abc import Iterator
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ import typer
 
 import trimtab
 from trimtab.cli.arguments import TAKES_FLAGS, Json, Words, job_of, show_answer, split_words
+from trimtab.cli.chat import chat
 from trimtab.cli.completion import complete, completion
 from trimtab.cli.convert import convert
 from trimtab.cli.data import data
@@ -19,7 +19,7 @@ from trimtab.cli.launch import AS_TYPED, launch
 from trimtab.cli.report import report
 from trimtab.errors import DoesNotFitError
 from trimtab.job.plan_view import describe, remedies
-from trimtab.terminal import note, printable, say, typed
+from trimtab.terminal import STARTING, meanwhile, note, say
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -79,9 +79,12 @@ def evaluate(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure the loss on data.eval, or else on data.path."""
+    """Measure the loss on data.eval, or else on data.path. JOB may be a run's folder: its job and its result."""
+    if words and os.path.isfile(job := os.path.join(words[0], "config.yaml")):
+        adapter, words = adapter or words[0], [job, *words[1:]]
     config = job_of(words)
-    from trimtab.job import evaluate
+    with meanwhile(STARTING):
+        from trimtab.job import evaluate
 
     if answer := evaluate.evaluate(config, adapter):
         line = (
@@ -94,49 +97,20 @@ def evaluate(
         )
 
 
-@app.command()
-def chat(
-    run_or_model: Annotated[
-        str, typer.Argument(help="A run's folder, an adapter's, or a model's folder or Hub name.")
-    ],
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="Answer this and stop.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The longest reply.")] = 256,
-    device: Annotated[str, typer.Option(metavar="auto|cpu|cuda|npu", help="Where the model runs.")] = "auto",
-    image: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="An image for the first message; repeatable.")
-    ] = None,
-) -> None:
-    """Talk to a run, an adapter or a model. Replies are greedy. End with Ctrl-D."""
-    from trimtab.device import open_device
-    from trimtab.export.chat import Chat
-    from trimtab.job.quiet import quiet_libraries
-
-    messages = [{"role": "system", "content": typed(system)}] if system else []
-    with quiet_libraries():
-        model = Chat(run_or_model, open_device(device))
-        for text in _typed_lines() if prompt is None else [prompt]:
-            messages.append({"role": "user", "content": typed(text)})
-            reply = model.reply(
-                messages,
-                max_new_tokens,
-                lambda piece: print(printable(piece), end="", flush=True),
-                image or (),
-            )
-            messages.append({"role": "assistant", "content": reply})
-            print()
+app.command()(chat)
 
 
 @app.command()
 def merge(
-    run: Annotated[Path, typer.Argument(help="A run's folder, or an adapter's.")],
-    out: Annotated[Path, typer.Argument(help="A new folder for the model.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or an adapter's.")],
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the model.")],
 ) -> None:
     """Add a run's adapter to its base, and write a model that plain transformers loads."""
-    from trimtab.export import merge
-    from trimtab.job.quiet import quiet_libraries
+    with meanwhile(STARTING):
+        from trimtab.export import merge
+        from trimtab.job.quiet import quiet_libraries
 
-    with quiet_libraries():
+    with quiet_libraries(), meanwhile("Merging"):
         result = merge.merge(run, out)
     note(result.findings)
     if result.logit_gap is not None:
@@ -150,18 +124,6 @@ app.command()(doctor)
 app.command(context_settings=AS_TYPED)(launch)
 app.command("import", context_settings=TAKES_FLAGS)(import_job)
 app.command()(convert)
-
-
-def _typed_lines() -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line.rstrip("\n")
-
-
 app.command()(completion)
 app.command(hidden=True)(complete)
 explain(app)

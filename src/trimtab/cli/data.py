@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trimtab.cli.arguments import Json, Words, job_of, show_answer
-from trimtab.terminal import note, printable
+from trimtab.terminal import STARTING, meanwhile, note, printable
 
 _BAR_WIDTH = 40
 
@@ -19,7 +19,8 @@ def data(
 ) -> None:
     """Show what a job would train on. Supervised text stands in [[ ]], and in colour on a terminal."""
     config = job_of(words)
-    from trimtab.job.inspect_data import inspect_data
+    with meanwhile(STARTING):
+        from trimtab.job.inspect_data import inspect_data
 
     answer, examples = inspect_data(config, show)
     if as_json:

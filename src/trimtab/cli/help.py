@@ -30,6 +30,7 @@ PAGES = {
     "eval": (
         "Measure the loss of a model or an adapter",
         "trimtab eval job.yaml",
+        "trimtab eval runs/first",
         "trimtab eval job.yaml --adapter runs/first data.eval=test.jsonl --json",
     ),
     "report": (

@@ -1,6 +1,7 @@
 """`trimtab eval`: the loss of a model or an adapter on data."""
 
 import math
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from trimtab.job.agree import decided_once
 from trimtab.job.launching import plan_launch, with_advice
 from trimtab.job.prepare import read_corpus, saved_blueprint
 from trimtab.job.quiet import quiet_libraries
+from trimtab.job.run_folder import RunFolder
 from trimtab.job.worker import Evaluation
 from trimtab.launch.outside import outside_rank
 from trimtab.planner.workload import Workload
@@ -21,6 +23,7 @@ from trimtab.terminal import note
 @quiet_libraries()
 def evaluate(config: Config, adapter: str | None) -> dict[str, Any] | None:
     """On `data.eval` if the job has it, else on `data.path`. None on all but the first of torchrun's ranks."""
+    passed_over = _unmeasured_run(config) if adapter is None else []
     config = _with_adapter(config, adapter)
     blueprint = saved_blueprint(config)
     corpus = read_corpus(config, blueprint)
@@ -28,7 +31,7 @@ def evaluate(config: Config, adapter: str | None) -> dict[str, Any] | None:
     workload = Workload.of(config, replace(corpus, train=next(iter(sets.values())), evals=sets), blueprint)
     with outside_rank(config.parallel.timeout) as outside:
         leads = outside is None or outside.number == 0
-        note(corpus.findings if leads else [])
+        note(corpus.findings + passed_over if leads else [])
         launch, plan = decided_once(
             outside, lambda: plan_launch(config, blueprint, workload, outside, training=False)
         )
@@ -43,6 +46,15 @@ def evaluate(config: Config, adapter: str | None) -> dict[str, Any] | None:
     total = sum(counts.values())
     answer = _figures(sum(losses[name] * counts[name] for name in sets) / total, total)
     return answer | {"sets": {name: _figures(losses[name], counts[name]) for name in sets}} if leads else None
+
+
+def _unmeasured_run(config: Config) -> list[str]:
+    run = config.output.dir
+    if run is None or not RunFolder(Path(run).expanduser()).record_file.is_file():
+        return []
+    return [
+        f"This measures the model before training. For the run's result, add --adapter {shlex.quote(str(run))}"
+    ]
 
 
 def _with_adapter(config: Config, adapter: str | None) -> Config:

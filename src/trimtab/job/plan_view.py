@@ -17,7 +17,10 @@ def describe(plan: Plan) -> str:
         *_bars(plan),
         "",
     ]
-    lines += [f"  {MARKS[kind]} {kind:<12}{format_size(size):>13}" for kind, size in plan.breakdown.items()]
+    lines += [
+        f"  {MARKS[kind]} {kind:<12}{format_size(size):>13}" + ("" if size else "  none at the peak")
+        for kind, size in plan.breakdown.items()
+    ]
     lines += [
         f"  {ESTIMATED} {name:<12}{format_size(size):>13}  estimate" for name, size in plan.allowances.items()
     ]

@@ -30,7 +30,7 @@ from trimtab.ops.verify import trusted_kernels
 from trimtab.parallel.layout import Layout
 from trimtab.parallel.mesh import Mesh
 from trimtab.results import StageMemory
-from trimtab.terminal import note
+from trimtab.terminal import meanwhile, note
 from trimtab.training.build import build
 from trimtab.training.checkpoints import Checkpoint, Position
 from trimtab.training.engine import Engine
@@ -134,7 +134,8 @@ class Training(_Work):
             if config.output.samples:
                 rank.pulse.doing("writing sample replies", "slow")
                 sampling = Sampling(config, blueprint, self.corpus, self.planned)
-                taken = sampling.take(engine, time.monotonic() - started, follower.stop_signal)
+                with meanwhile("Writing sample replies for the report") if leads else nullcontext():
+                    taken = sampling.take(engine, time.monotonic() - started, follower.stop_signal)
                 if leads:
                     amend(folder, **{"no_samples" if isinstance(taken, str) else "samples": taken})
             return peak
