@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +70,8 @@ def works(options: argparse.Namespace, folder: Path) -> Iterator[Work]:
         yield Work("Agent traces", rows_of(folder / "traces.json", 4, max_length=2048), 4)
     stream = [token for row in rows for token in row["labels"] if token != -100]
     documents = [stream[start : start + 256] for start in range(0, 4096, 256)]
-    yield Work("Plain text", [{"input_ids": ids, "labels": ids} for ids in documents], 8)
+    # Nothing predicts a first token, and LLaMA-Factory would count its label in the mean all the same.
+    yield Work("Plain text", [{"input_ids": ids, "labels": [-100, *ids[1:]]} for ids in documents], 8)
     long_row = [{"input_ids": stream[:4096], "labels": stream[:4096]}]
     yield Work("One long row", long_row, 1, ("defaults",), {"parallel.memory": "2GiB"})
 
@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--traces", help="chats as messages, of which the first four are cut at 2,048 tokens")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="an interpreter that has it installed")
     parser.add_argument("--every-setting", action="store_true", help="try all of TRL's on the instructions")
-    parser.add_argument("--works", type=int, default=4, help="run only the first so many kinds of work")
+    parser.add_argument("--only", metavar="WORK", help='one row of the table, such as "Plain text"')
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="fp32", choices=["auto", *DTYPES])
     options = parser.parse_args()
@@ -145,7 +145,9 @@ def main() -> None:
     )
     disagreeing, limits = [], []
     with tempfile.TemporaryDirectory() as name:
-        for work in islice(works(options, Path(name)), options.works):
+        for work in works(options, Path(name)):
+            if options.only not in (None, work.name):
+                continue
             work.settings = work.settings if device.traits.kind == "cpu" else {}
             tokens, rates = sum(len(row["input_ids"]) for row in work.rows), list[float]()
             results = race(work, options, Path(name), rates)
