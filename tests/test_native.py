@@ -263,3 +263,22 @@ def test_a_kept_build_needs_no_temporary_folder(builds, tmp_path, monkeypatch):
     builds()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     assert builds() == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "transposed", "ours"),
+    [(20, 300, True, True), (20, 300, False, False), (300, 20, True, False), (1, 300, True, False)],
+)
+def test_an_amd_cpu_with_avx2_takes_only_wide_products_from_mkl(rows, columns, transposed, ours, monkeypatch):
+    monkeypatch.setattr(cpu, "_description", lambda: "vendor_id : AuthenticAMD")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    calls, native_matmul = [], Native.matmul
+    monkeypatch.setattr(Native, "matmul", lambda *given: calls.append(given) or native_matmul(*given))
+    matmul = cpu.Cpu().kernels(torch.float32)["matmul"]()
+    torch.manual_seed(0)
+    left, into = torch.randn(rows, 48), torch.randn(rows, columns)
+    right = torch.randn(columns, 48).T if transposed else torch.randn(48, columns)
+    exact = left.double() @ right.double()
+    torch.testing.assert_close(matmul(left, right), exact.float())
+    torch.testing.assert_close(matmul(left, right, into.clone()), (exact + into).float())
+    assert bool(calls) == ours

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trimtab.device.base import Device, Traits
 from trimtab.device.host import free_host_bytes, peak_resident_bytes
-from trimtab.device.native.kernels import DTYPES, Native
+from trimtab.device.native.kernels import DTYPES, FEW_ROWS, Native
 from trimtab.device.native.library import SWITCH, Library, open_library
 
 # auto is fp32 even where bf16 is faster, so that a default job's result does not depend on the CPU's make.
@@ -48,8 +48,9 @@ class Cpu(Device):
 
     def kernels(self, dtype: torch.dtype) -> dict[str, Callable[[], Callable[..., Any]]]:
         # torch sends fp32 to MKL, which leaves AVX-512 unused on AMD's CPUs and runs at half oneDNN's speed.
+        amd = "AuthenticAMD" in self._description
         prefer_onednn = (
-            "AuthenticAMD" in self._description
+            amd
             and torch.backends.mkldnn.is_available()
             and torch.backends.cpu.get_cpu_capability() == "AVX512"
         )
@@ -63,6 +64,8 @@ class Cpu(Device):
             # A single fp32 product stays with torch's library, which is as fast, and so does native bf16.
             names += ["matmul", "products"] if emulated else ["products"] if dtype == torch.float32 else []
             offered |= {name: getattr(Native(library), name) for name in names}
+            if amd and dtype == torch.float32:
+                offered.setdefault("matmul", where_wide(Native(library).matmul))
         return {name: partial(offered.__getitem__, name) for name in offered}
 
     def missing_kernels(self) -> list[str]:
@@ -92,6 +95,17 @@ def onednn_matmul(left: Tensor, right: Tensor, into: Tensor | None = None) -> Te
         return left @ right if into is None else into.addmm_(left, right)
     product = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return product if into is None else into.add_(product)
+
+
+def where_wide(multiply: Matmul) -> Matmul:
+    """`multiply` for few rows against a wide weight, as in the head. On AMD's CPUs, MKL is slow at those."""
+
+    def matmul(left: Tensor, right: Tensor, into: Tensor | None = None) -> Tensor:
+        if FEW_ROWS <= len(left) < right.shape[1] and left.stride(1) == right.stride(0) == 1:
+            return multiply(left, right, into)
+        return left @ right if into is None else into.addmm_(left, right)
+
+    return matmul
 
 
 def widened(multiply: Matmul) -> Matmul:
