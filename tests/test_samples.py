@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 
 import pytest
 import tiny_vision
@@ -16,7 +17,7 @@ from tiny_tokenizer import build_tokenizer, write_tokenizer
 import trimtab
 from trimtab.device import open_device
 from trimtab.export.chat import Chat
-from trimtab.job import samples
+from trimtab.job import samples, worker
 from trimtab.training.generation import Speaker
 
 TOKENS = 7
@@ -154,6 +155,8 @@ def test_a_rank_that_ends_while_replying_costs_only_the_replies(chats, number, s
     def end(speaker, *_):
         if speaker._engine.mesh.rank == 1:
             signal.raise_signal(number)
+        else:  # rank 0 is the last to end, and must get to write its note
+            before(worker, "amend", lambda *_, **__: time.sleep(0.5))()
 
     path = write_job(tmp_path / "job.yaml", *chats(), tmp_path / "run", **SETTINGS | spread(2))
     with running("train", path, log=tmp_path / "log", prepare=before(Speaker, "replies", end)) as command:

@@ -138,6 +138,8 @@ class Training(_Work):
                     taken = sampling.take(engine, time.monotonic() - started, follower.stop_signal)
                 if leads:
                     amend(folder, **{"no_samples" if isinstance(taken, str) else "samples": taken})
+            # A rank that leaves on a stop signal gets the others killed, so none may before rank 0 has written.
+            engine.mesh.host.objects(None)
             return peak
 
     def _save(self, rank: Rank, engine: Engine, blueprint: Blueprint) -> None:
