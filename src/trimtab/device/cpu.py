@@ -47,8 +47,8 @@ class Cpu(Device):
         return "avx512_fp16" in flags and torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
     def kernels(self, dtype: torch.dtype) -> dict[str, Callable[[], Callable[..., Any]]]:
-        # torch sends fp32 to MKL, which leaves AVX-512 unused on AMD's CPUs and runs at half oneDNN's speed.
         amd = "AuthenticAMD" in self._description
+        # torch sends fp32 to MKL, which leaves AVX-512 unused on AMD's CPUs and runs at half oneDNN's speed.
         prefer_onednn = (
             amd
             and torch.backends.mkldnn.is_available()
@@ -61,7 +61,7 @@ class Cpu(Device):
             offered["matmul"] = onednn_matmul
         if dtype in DTYPES and isinstance(library := open_library(), Library):
             names = ["rms_norm", "rotate", "swiglu", "attention"]
-            # A single fp32 product stays with torch's library, which is as fast, and so does native bf16.
+            # Most single fp32 products stay with torch's library, which is as fast, and so does native bf16.
             names += ["matmul", "products"] if emulated else ["products"] if dtype == torch.float32 else []
             offered |= {name: getattr(Native(library), name) for name in names}
             if amd and dtype == torch.float32:
