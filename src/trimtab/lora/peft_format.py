@@ -8,10 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
+
 from trimtab.checkpoint.retrying import content_of
 from trimtab.checkpoint.tensor_file import StoredTensor, read_header
 from trimtab.config import ModelConfig
-from trimtab.config.values import is_expression
+from trimtab.config.values import Count, Expression, Fraction, Positive, is_expression
 from trimtab.errors import InputError
 
 STEM = "adapter_model"
@@ -29,11 +31,6 @@ NESTED = ".base_layer"  # what a wrapper of PEFT's calls the module, or the othe
 _EXPERT_LEAVES = {"gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 Number = TypeVar("Number", int, float)
 
-_READ = {
-    *("peft_type", "base_model_name_or_path", "modules_to_save", "use_dora", "trainable_token_indices"),
-    *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters"),
-}
-_PEFT_DEFAULTS = {"r": 8, "lora_alpha": 8, "lora_dropout": 0.0}
 # These change nothing once the tensors are saved: labels, choices of modules that the tensors' names repeat,
 # and details of options that are off.
 _HARMLESS = {
@@ -49,6 +46,22 @@ _ALLOWED_VALUES = {
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
 _USE_PEFT = "Use a plain LoRA adapter, or merge this one into its model with PEFT and start from the result."
+
+
+class _Config(BaseModel, strict=True):
+    """The options of adapter_config.json that are read, with PEFT's defaults."""
+
+    base_model_name_or_path: str | None = None
+    r: Count = 8
+    lora_alpha: Positive = 8.0
+    lora_dropout: Fraction = 0.0
+    use_rslora: bool | None = None
+    use_dora: bool | None = None
+    modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    rank_pattern: dict[Expression, Count] | None = None
+    alpha_pattern: dict[Expression, Positive] | None = None
+    trainable_token_indices: Any = None  # checked against the tensors
 
 
 @dataclass(frozen=True)
@@ -125,19 +138,19 @@ def read_adapter(folder: Path | str) -> Adapter:
             f"{folder} has only {STEM}.bin, a pickle that can run code when loaded. If you trust it, load it "
             "in PEFT and call save_pretrained() to get a safetensors file."
         )
-    also_train = tuple(config["modules_to_save"] or ())
+    also_train = tuple(config.modules_to_save or ())
     tensors = read_header(weights)
     rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(TOKEN_ROWS)}
-    modules, whole = _sort_tensors(weights, tensors, also_train, bool(config["use_dora"]))
-    alpha, dropout = float(config["lora_alpha"]), float(config["lora_dropout"])
-    base = config["base_model_name_or_path"] or None
+    modules, whole = _sort_tensors(weights, tensors, also_train, bool(config.use_dora))
+    base = config.base_model_name_or_path or None
     return Adapter(
-        *(folder, config["r"], alpha, dropout, base, modules, also_train, whole, bool(config["use_rslora"])),
-        parameters=tuple(config["target_parameters"] or ()),
-        rank_pattern=config["rank_pattern"] or {},
-        alpha_pattern=config["alpha_pattern"] or {},
-        dora=bool(config["use_dora"]),
-        tokens=_token_ids(folder, config["trainable_token_indices"], rows),
+        *(folder, config.r, config.lora_alpha, config.lora_dropout, base, modules, also_train, whole),
+        rslora=bool(config.use_rslora),
+        parameters=tuple(config.target_parameters or ()),
+        rank_pattern=config.rank_pattern or {},
+        alpha_pattern=config.alpha_pattern or {},
+        dora=bool(config.use_dora),
+        tokens=_token_ids(folder, config.trainable_token_indices, rows),
     )
 
 
@@ -236,7 +249,7 @@ def _ending(name: str, parts: int) -> str:
     return ".".join(name.split(".")[-parts:])
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> _Config:
     if not path.is_file() and (whole := path.with_name("model") / "config.json").is_file():
         raise InputError(
             f"The run in {path.parent} trained no adapter. Give model.path={whole.parent} instead."
@@ -252,56 +265,27 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not a readable JSON object ({error}). Save the adapter again."
         ) from error
-    config: dict[str, Any] = dict.fromkeys(_READ) | _PEFT_DEFAULTS | given
-    if config["peft_type"] != "LORA":
-        raise InputError(
-            f"{path} has peft_type {config['peft_type']}, and trimtab reads only LORA. {_USE_PEFT}"
-        )
+    if (kind := given.pop("peft_type", None)) != "LORA":
+        raise InputError(f"{path} has peft_type {kind}, and trimtab reads only LORA. {_USE_PEFT}")
     lacking = [f"{key}={json.dumps(value)}" for key, value in given.items() if not _is_supported(key, value)]
     if lacking:
         raise InputError(f"{path} uses {', '.join(lacking)}, which trimtab does not support. {_USE_PEFT}")
 
-    dropout = config["lora_dropout"]
-    valid = {
-        "r": _is_rank(config["r"]),
-        "lora_alpha": _is_alpha(config["lora_alpha"]),
-        "lora_dropout": type(dropout) in (int, float) and 0 <= dropout < 1,
-        "use_rslora": isinstance(config["use_rslora"], bool | None),
-        "use_dora": config["use_dora"] in (None, False, not config["target_parameters"]),
-        "modules_to_save": _is_names(config["modules_to_save"]),
-        "base_model_name_or_path": isinstance(config["base_model_name_or_path"], str | None),
-        "target_parameters": _is_names(config["target_parameters"]),
-        "rank_pattern": _is_pattern(config["rank_pattern"], _is_rank),
-        "alpha_pattern": _is_pattern(config["alpha_pattern"], _is_alpha),
-    }
-    for key, is_valid in valid.items():
-        if not is_valid:
-            raise InputError(f"{path} has the impossible {key}={json.dumps(config[key])}. Correct it.")
-    return config
-
-
-def _is_rank(value: Any) -> bool:
-    return type(value) is int and value >= 1
-
-
-def _is_alpha(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < math.inf
-
-
-def _is_names(value: Any) -> bool:
-    return value is None or (type(value) is list and all(type(name) is str for name in value))
-
-
-def _is_pattern(value: Any, is_entry: Callable[[Any], bool]) -> bool:
-    return value is None or (
-        type(value) is dict and all(map(is_expression, value)) and all(map(is_entry, value.values()))
-    )
+    try:
+        config = _Config.model_validate(given)
+        if not (config.use_dora and config.target_parameters):
+            return config
+        key = "use_dora"
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+    raise InputError(f"{path} has the impossible {key}={json.dumps(given[key])}. Correct it.")
 
 
 def _is_supported(key: str, value: Any) -> bool:
     if key in _ALLOWED_VALUES:
         return value in _ALLOWED_VALUES[key]
-    return key in _READ or key in _HARMLESS or value is None or value is False or value in ({}, [])
+    is_off = value is None or value is False or value in ({}, [])
+    return is_off or key in _Config.model_fields or key in _HARMLESS
 
 
 def _token_ids(folder: Path, given: Any, rows: Mapping[str, StoredTensor]) -> dict[str, tuple[int, ...]]:
