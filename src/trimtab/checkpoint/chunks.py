@@ -1,6 +1,6 @@
-"""Reading a tensor a few rows at a time."""
+"""Working in bounded pieces: a few rows of a tensor, or a few tensors, at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -16,6 +16,18 @@ def chunk_rows(width: int, multiple: int = 1, elements: int = CHUNK_ELEMENTS) ->
 def row_runs(rows: range, width: int, multiple: int, elements: int) -> Iterator[range]:
     step = chunk_rows(width, multiple, elements)
     return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def bounded_runs(sizes: Sequence[int], limit: float) -> Iterator[slice]:
+    """Consecutive items whose sizes sum to at most `limit`; a larger item goes alone."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total + size > limit and index > start:
+            yield slice(start, index)
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield slice(start, len(sizes))
 
 
 class Reader(Protocol):

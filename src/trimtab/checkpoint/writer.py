@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trimtab import durable
-from trimtab.checkpoint.chunks import CHUNK_ELEMENTS, chunk_rows
+from trimtab.checkpoint.chunks import CHUNK_ELEMENTS, bounded_runs, chunk_rows
 from trimtab.checkpoint.tensor_file import DTYPES
 from trimtab.errors import TrimtabError
 
@@ -27,7 +27,7 @@ def write_tensors(
     shard_bytes: int | None = 4 * 2**30,
 ) -> None:
     """Write `{stem}.safetensors`, or shards and an index. `produce` is called once per entry, in order."""
-    shards = _split(entries, shard_bytes)
+    shards = [entries[run] for run in bounded_runs([*map(_size, entries)], shard_bytes or math.inf)] or [[]]
     names = [f"{stem}-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
     folder.mkdir(parents=True, exist_ok=True)
     for name, shard in zip(names if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True):
@@ -66,19 +66,7 @@ def _size(entry: Entry) -> int:
     return math.prod(entry[1]) * entry[2].itemsize
 
 
-def _split(entries: Sequence[Entry], shard_bytes: int | None) -> list[list[Entry]]:
-    shards: list[list[Entry]] = [[]]
-    used = 0
-    for entry in entries:
-        if shard_bytes is not None and shards[-1] and used + _size(entry) > shard_bytes:
-            shards.append([])
-            used = 0
-        shards[-1].append(entry)
-        used += _size(entry)
-    return shards
-
-
-def _write_file(path: Path, entries: list[Entry], produce: Callable[[str], Tensor]) -> None:
+def _write_file(path: Path, entries: Sequence[Entry], produce: Callable[[str], Tensor]) -> None:
     type_names = {dtype: name for name, dtype in DTYPES.items()}
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0

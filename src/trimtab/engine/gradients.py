@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from trimtab.checkpoint.chunks import bounded_runs
 from trimtab.device.collectives import Group
-from trimtab.engine.optimizer import bounded_runs
 from trimtab.models.slots import Slot
 from trimtab.parallel.mesh import Mesh
 from trimtab.parallel.sharding import local_part

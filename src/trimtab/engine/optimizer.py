@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from trimtab.checkpoint.chunks import bounded_runs
 from trimtab.checkpoint.sharded import Part
 from trimtab.config import OptimConfig
 from trimtab.device import Device
@@ -100,15 +101,3 @@ class AdamW:
         for kind, slots in kinds.items():
             for run in bounded_runs([grads[slot].numel() for slot in slots], BATCH_ELEMENTS):
                 yield kind, slots[run]
-
-
-def bounded_runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    """Consecutive items whose sizes sum to at most `limit`; a larger item goes alone."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if total + size > limit and index > start:
-            yield slice(start, index)
-            start, total = index, 0
-        total += size
-    if sizes:
-        yield slice(start, len(sizes))
