@@ -80,17 +80,22 @@ def is_flag(word: str) -> bool:
     return bool(_FLAG.fullmatch(word))
 
 
+def mentions_in(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each flag's name with its values, in order. The first has no name, and holds the words before any flag."""
+    mentions: list[tuple[str, list[str]]] = [("", [])]
+    for word in words:
+        if flag := _FLAG.fullmatch(word):
+            mentions.append((flag[1], [] if flag[2] is None else [flag[2]]))
+        else:
+            mentions[-1][1].append(word)
+    return mentions
+
+
 def parse_flags(words: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Each flag's value, list of values, or True; and notes. As in argparse, a flag's last mention wins."""
     if len(words) > MOST_WORDS:
         raise InputError(f"The command has over {MOST_WORDS:,} words. Check its variables.")
-    mentions: list[tuple[str, list[str]]] = [("", [])]
-    for word in words:
-        if flag := _FLAG.fullmatch(word):
-            mentions.append(("--" + flag[1].replace("_", "-"), [] if flag[2] is None else [flag[2]]))
-        else:
-            mentions[-1][1].append(word)
-
+    mentions = [(name and "--" + name.replace("_", "-"), values) for name, values in mentions_in(words)]
     switches = dashed(f"{IDLE_SWITCHES} {MODEL_SWITCHES} {_OTHER_SWITCHES} {ROUNDING} {DETERMINISTIC}")
     takes_none = {name: not name or any(fnmatchcase(name, each) for each in switches) for name, _ in mentions}
     flags: dict[str, Any] = {}

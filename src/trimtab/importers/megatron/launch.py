@@ -18,17 +18,20 @@ _SIGNS = (
 )
 
 
+def only_job(commands: Sequence[Command], script: str) -> Command | None:
+    if len(commands) > 1:
+        lines = ", ".join(dict.fromkeys(str(each.line) for each in commands[:10]))
+        raise InputError(
+            f"{script} may start {len(commands)} different jobs (line {lines}), and a job file holds one. "
+            "Keep one, or set the variable that chooses with NAME=VALUE."
+        )
+    return commands[0] if commands else None
+
+
 def training_command(commands: Sequence[Command], script: str) -> Command:
     for sign in map(re.compile, _SIGNS):
         found = {(*each.words,): each for each in commands if any(map(sign.fullmatch, each.words))}
-        if len(found) > 1:
-            lines = ", ".join(dict.fromkeys(str(each.line) for each in list(found.values())[:10]))
-            raise InputError(
-                f"{script} may start {len(found)} different jobs (line {lines}), and a job file holds one. "
-                "Keep one, or set the variable that chooses with NAME=VALUE."
-            )
-        if found:
-            command = found.popitem()[1]
+        if command := only_job([*found.values()], script):
             program = next((word for word in command.words if word.endswith(".py")), "")
             if re.match("inference|evaluat|generat", program.rpartition("/")[2]):
                 raise InputError(

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from trimtab.config.yaml_files import read_mapping
 from trimtab.errors import InputError
+from trimtab.importers.megatron.flags import mentions_in
+from trimtab.importers.megatron.launch import only_job
 from trimtab.importers.shell import Command
 from trimtab.importers.trainer import locate
 from trimtab.importers.unknowns import is_unknown, question, spelled, unknowns_in
@@ -24,7 +26,6 @@ VARIABLES = (
     *("REASONING_EFFORT", "THINKING_MODE", *VISIBLE, *IMAGE_VARIABLES.split()),
 )
 _MODULE = re.compile(r"(?:.*/)?swift[/.]cli[/.](_megatron[/.])?(sft|pt|rlhf)(?:\.py)?")
-_FLAG = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
 _TEXTS = ("system", "response_prefix", "model_name", "model_author")
 _PROGRAMS, _STAGES = ("swift", "megatron"), ("sft", "pt", "rlhf")
 
@@ -48,28 +49,18 @@ def call_in(words: Sequence[str]) -> Call | None:
 def swift_command(commands: Sequence[Command], script: str) -> Command | None:
     """None for another trainer's script."""
     found = {(*call.words,): each for each in commands if (call := call_in(each.words))}
-    if len(found) > 1:
-        lines = ", ".join(dict.fromkeys(str(each.line) for each in list(found.values())[:10]))
-        raise InputError(
-            f"{script} may start {len(found)} different jobs (line {lines}), and a job file holds one. Keep one."
-        )
     if not found and (other := next((each for each in commands if each.words[0] in _PROGRAMS), None)):
         raise InputError(
             f"{script} runs `{spelled(' '.join(other.words[:2])):.80}`, which trains nothing. Give a script with "
             "sft, pt or rlhf."
         )
-    return found.popitem()[1] if found else None
+    return only_job([*found.values()], script)
 
 
 def arguments_in(words: Sequence[str], folder: Path | None) -> dict[str, Any]:
     """A first word that is no flag names a YAML or JSON file. As in argparse, a name's last mention wins."""
     arguments: dict[str, Any] = {}
-    mentions: list[tuple[str, list[str]]] = [("", [])]
-    for word in words:
-        if flag := _FLAG.fullmatch(word):
-            mentions.append((flag[1].replace("-", "_"), [] if flag[2] is None else [flag[2]]))
-        else:
-            mentions[-1][1].append(word)
+    mentions = mentions_in(words)
     # An unknown word that no flag needs as its value may be a whole group of flags.
     spare = [word for name, values in mentions for word in values[bool(name) :] if word == unknowns_in(word)]
     if asked := question(spare):
@@ -79,7 +70,7 @@ def arguments_in(words: Sequence[str], folder: Path | None) -> dict[str, Any]:
             raise InputError(f"{spelled(word)!r:.80} belongs to no flag. Remove it, or give it two dashes.")
         arguments |= read_mapping(locate(word, folder))
     for name, values in mentions[1:]:
-        arguments[name] = values[0] if len(values) == 1 else values or True
+        arguments[name.replace("-", "_")] = values[0] if len(values) == 1 else values or True
     return arguments
 
 
