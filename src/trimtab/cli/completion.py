@@ -1,15 +1,14 @@
 """`trimtab completion`. The scripts in shells/ ask `trimtab complete` at each Tab, so they never go out of date."""
 
-from collections.abc import Iterable
 from importlib.resources import files
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from trimtab.cli.help import is_argument
 from trimtab.config.load import PATH_KEYS
-from trimtab.config.validation import fields
+from trimtab.config.validation import fields, kinds_of
 from trimtab.errors import InputError
 
 SHELLS = ("bash", "zsh", "fish")
@@ -96,15 +95,6 @@ def _keys(begun: str) -> dict[str, str]:
 
 
 def _values(key: str) -> Offer:
-    field = fields().get(key)
-    return Offer(
-        dict.fromkeys(_words(field.annotation) if field else (), ""), key in (*PATH_KEYS, "data.eval")
-    )
-
-
-def _words(annotation: Any) -> Iterable[str]:
-    if annotation is bool:
-        return "true", "false"
-    if get_origin(annotation) is Literal:
-        return get_args(annotation)
-    return (word for argument in get_args(annotation) for word in _words(argument))
+    kinds = kinds_of(fields()[key].annotation) if key in fields() else []
+    words = [word for kind in kinds for word in (("true", "false") if kind is bool else [kind])]
+    return Offer({word: "" for word in words if isinstance(word, str)}, key in (*PATH_KEYS, "data.eval"))

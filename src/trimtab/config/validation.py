@@ -50,7 +50,7 @@ def respelled(key: str, value: Any) -> Any:
 def _respelled(key: str, value: Any) -> Any:
     if key not in fields() or not isinstance(value, str):
         return value
-    kinds = _kinds(fields()[key].annotation)
+    kinds = kinds_of(fields()[key].annotation)
     if value.lower() in kinds:
         return value.lower()
     return value if str in kinds else unquoted(value.lower())
@@ -109,7 +109,7 @@ def _wrong(key: str, settings: Mapping[str, Any], field: FieldInfo) -> str:
     if key not in settings:
         return f"{key} is required: {field.description}."
     value = settings[key]
-    words = [kind for kind in _kinds(field.annotation) if isinstance(kind, str)]
+    words = [kind for kind in kinds_of(field.annotation) if isinstance(kind, str)]
     words += BUILT_IN * (key in ("output.scores", "objective.rewards"))
     given = value if isinstance(value, list | tuple) else [value]
     misspelt = next((word for word in given if isinstance(word, str) and word not in words), None)
@@ -119,9 +119,9 @@ def _wrong(key: str, settings: Mapping[str, Any], field: FieldInfo) -> str:
     return f"{key} cannot be {value!r:.200}. It takes {field.description}.{hint}"
 
 
-def _kinds(annotation: Any) -> list[Any]:
+def kinds_of(annotation: Any) -> list[Any]:
     """The plain types and the literal words that an annotation is made of."""
-    return [kind for argument in get_args(annotation) for kind in _kinds(argument)] or [annotation]
+    return [kind for argument in get_args(annotation) for kind in kinds_of(argument)] or [annotation]
 
 
 def _contradictions(config: Config) -> list[str]:
