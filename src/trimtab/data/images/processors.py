@@ -43,7 +43,6 @@ class Processor:
 
     leads = False  # whether images come before all text, wherever their markers are
     margin = ""  # text on both sides of an image, which is tokenised together with the text around it
-    type_ids: str | None = None  # the model's argument that says which tokens are an image's
 
     def __init__(self, config: Any, folder: Path, tokenizer: Any, most: int | None, area: int | None) -> None:
         self._config, self._folder, self._tokenizer = config, folder, tokenizer
@@ -182,8 +181,6 @@ class Idefics3(Processor):
 class QwenVl(Processor):
     """An image keeps its proportions, and has a token for each square of patches."""
 
-    type_ids = "mm_token_type_ids"
-
     @property
     def fewest(self) -> int:
         return 1
@@ -237,7 +234,7 @@ class Mistral3(Processor):
 
 
 class Gemma3(Processor):
-    margin, type_ids = "\n\n", "token_type_ids"
+    margin = "\n\n"
 
     @property
     def marker_id(self) -> int:
@@ -256,7 +253,6 @@ class Gemma4(Processor):
     """An image keeps its proportions, and is scaled to fill one of a few budgets of tokens."""
 
     BUDGETS = (70, 140, 280, 560, 1120)
-    type_ids = "mm_token_type_ids"
 
     @property
     def embedded_id(self) -> int:
