@@ -30,6 +30,7 @@ SECTIONS = "model. data. objective. lora. train. optim. parallel. sample. output
         ("train model.dtype=", NO_FILES, "auto fp32 bf16 fp16"),
         ("train parallel.offload=a", NO_FILES, "auto activations"),
         ("train data.shuffle=", NO_FILES, "true false prefixes"),
+        ("train optim.bits=", NO_FILES, "32 8"),
         ("train data.path=", FILES, ""),
         ("train lora.rank=", NO_FILES, ""),
         ("train no.key=", NO_FILES, ""),

@@ -97,4 +97,5 @@ def _keys(begun: str) -> dict[str, str]:
 def _values(key: str) -> Offer:
     kinds = kinds_of(fields()[key].annotation) if key in fields() else []
     words = [word for kind in kinds for word in (("true", "false") if kind is bool else [kind])]
-    return Offer({word: "" for word in words if isinstance(word, str)}, key in (*PATH_KEYS, "data.eval"))
+    takes_files = key in (*PATH_KEYS, "data.eval")
+    return Offer({str(word): "" for word in words if isinstance(word, str | int)}, takes_files)
