@@ -12,6 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trimtab.batch import Spans
+from trimtab.config import load_config
 from trimtab.device import cpu
 from trimtab.kernels import Kernels
 from trimtab.kernels.cpu import library
@@ -19,6 +20,8 @@ from trimtab.kernels.cpu.adapted import adapted, adapted_backward
 from trimtab.kernels.cpu.grouped import grouped_products
 from trimtab.kernels.cpu.native import Native
 from trimtab.kernels.verify import offered, trusted_kernels
+from trimtab.planner.fakes import planned_kernels
+from trimtab.planner.hardware import find_hardware
 
 CAPABILITY = torch.backends.cpu.get_cpu_capability()
 ARCHITECTURES = {"AVX512": ["skylake-avx512", "haswell"], "AVX2": ["haswell"]}.get(CAPABILITY, [])
@@ -258,6 +261,39 @@ def test_attention_over_a_tree(native, branches, heads, size, window, dtype, ext
     key, value = (drawn(end, heads[0], each, dtype=dtype) for each in (size, value_size or size))
     sinks = [drawn(query.shape[1], dtype=dtype) * 3] if has_sinks else []
     assert_agrees(ours, masked, query, key, value, *sinks)
+
+
+@pytest.mark.parametrize("key_heads", [1, 3, 4])
+@pytest.mark.parametrize("tasks", [2, 5, 64])
+def test_attentions_backward_pass_splits_into_any_number_of_tasks(native, key_heads, tasks):
+    """The second span borrows 100 keys, so its blocks lie whole in the trunk, across the seam and whole after it."""
+    torch.manual_seed(0)
+    spans = Spans.of([150, 120], keys=[(range(150),), (range(100), range(150, 270))])
+    seen = torch.ones(270, 270, dtype=torch.bool).tril()
+    seen[150:, 100:150] = False
+    split = Native(native.library.planned_for(tasks))
+
+    def masked(*operands):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*(x.transpose(0, 1) for x in operands), seen, scale=0.3, enable_gqa=True).transpose(
+            0, 1
+        )
+
+    operands = [drawn(270, heads, 32) for heads in (2 * key_heads, key_heads, key_heads)]
+    assert_agrees(lambda *given: split.attention(*given, spans, 0.3), masked, *operands)
+
+
+def test_a_plan_counts_working_memory_for_a_ranks_threads_and_not_the_launchers():
+    def allocated(threads):
+        config = load_config({"model.path": "none", "parallel.device": "cpu"}, needs_data=False)
+        hardware = replace(find_hardware(config, None), threads=threads)
+        x = torch.ones(40, 2, 16, requires_grad=True)
+        output = planned_kernels(hardware, torch.float32).attention(x, x, x, Spans.of([40]), 1.0)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            output.sum().backward()
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert [allocated(threads) for threads in (1, 7)] == [rows * 40 * 32 * 4 for rows in (2, 8)]
 
 
 def test_what_is_not_finite_stays_so(native):

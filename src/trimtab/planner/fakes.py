@@ -12,13 +12,12 @@ from trimtab.batch import Block, Spans
 from trimtab.checkpoint.chunks import Reader, chunk_rows
 from trimtab.device.base import Device
 from trimtab.device.cpu import Cpu
-from trimtab.kernels import Kernels, cuda, portable_kernels, vendor_grouped
+from trimtab.kernels import Kernels, cpu, cuda, portable_kernels, vendor_grouped
 from trimtab.kernels.cuda.launch import Launch, launch
 from trimtab.kernels.dispatch import Dispatcher
 from trimtab.kernels.reference.attention import blocked_attention, of_one_size
 from trimtab.kernels.reference.cpu_flash import cpu_flash
 from trimtab.kernels.reference.sink_keys import with_sink_keys
-from trimtab.kernels.verify import offered
 from trimtab.models.slots import Slot
 from trimtab.planner.hardware import Hardware
 from trimtab.planner.ledger import HOST, Ledger
@@ -55,7 +54,7 @@ def planned_kernels(hardware: Hardware, dtype: torch.dtype, launch: Launch = lau
     traits = hardware.card.traits
     kernels = portable_kernels(traits.fused_attention)
     if hardware.is_cpu:
-        own = offered(Cpu(), dtype)
+        own = cpu.offered(Cpu(), dtype, hardware.threads)
     elif traits.kind == "cuda":
         own = cuda.offered_with(traits.capability, dtype, launch=launch)
     else:  # the portable norm, rotation and activation bound Ascend's from above

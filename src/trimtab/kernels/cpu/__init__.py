@@ -16,7 +16,7 @@ from trimtab.kernels.cpu.native import DTYPES, Native
 from trimtab.kernels.cpu.products import onednn_matmul, routed, widened
 
 
-def offered(device: Cpu, dtype: torch.dtype) -> Loaders:
+def offered(device: Cpu, dtype: torch.dtype, planned_threads: int | None = None) -> Loaders:
     amd = device.is_amd
     # torch sends fp32 to MKL, which leaves AVX-512 unused on AMD's CPUs and runs at half oneDNN's speed.
     prefer_onednn = (
@@ -29,6 +29,7 @@ def offered(device: Cpu, dtype: torch.dtype) -> Loaders:
     elif dtype == torch.float32 and prefer_onednn:
         offered["matmul"] = onednn_matmul
     if dtype in DTYPES and isinstance(library := open_library(), Library):
+        library = library.planned_for(planned_threads)
         names = ["rms_norm", "add_rms_norm", "rotate", "swiglu", "swiglu_backward", "attention"]
         # With native bf16 it does not lower the true peak, and a plan that counts on it is 5% too low.
         names += ["cross_entropy"] if emulated or dtype == torch.float32 else []

@@ -46,9 +46,10 @@ struct Band {
   Index key_row(Index place) const { return of.key_rows.data ? of.key_rows.as<Index>()[place] : place; }
 };
 
-// Visits one of `parts` runs of a key head's bands, which are about equal in work. A first round adds the work up.
+// A key head's bands make `parts` runs of about equal work, of which this visits those from `part` to `end`. A first
+// round adds the work up.
 template <class Visit>
-static void each_band(const Attention &of, Index key_head, Index part, Index parts, Visit visit) {
+static void each_band(const Attention &of, Index key_head, Index part, Index end, Index parts, Visit visit) {
   Index whole = 0;
   for (int visiting = 0; visiting < 2; visiting++) {
     Index work = 0;
@@ -56,8 +57,8 @@ static void each_band(const Attention &of, Index key_head, Index part, Index par
       const Index pairs = (of.start(span + 1) - of.start(span)) * of.group();
       for (Index first = 0; first < pairs; first += BAND) {
         const Band band = {of, key_head, span, first, least(BAND, pairs - first)};
-        if (visiting && work * parts / whole == part) visit(band);
-        work += band.end_key() - band.first_key() + KEYS / 2;
+        if (visiting && part * whole <= work * parts && work * parts < end * whole) visit(band);
+        work += (band.end_key() - band.first_key() + KEYS / 2) * pieces(band.count, LANES);
       }
     }
     whole = work;
@@ -158,24 +159,37 @@ struct Bench {
     }
   }
 
-  // The next keys or values from `first`, with zeros to a whole tile.
-  void fetch(const Matrix &from, Index first, Matrix &to) const {
-    const Index count = least(KEYS, band.end_key() - first), size = to.columns;
-    to.rows = padded(count, ROWS);
+  // Whether the next rows of keys, values or their gradients can serve as working memory where they lie.
+  bool is_whole(const Matrix &rows, Index first) const {
+    if (rows.half || rows.columns % LANES || first + KEYS > band.end_key()) return false;
+    Index apart = 0;
+    for (Index i = 1; i < KEYS; i++) apart |= band.key_row(first + i) - band.key_row(first) - i;
+    return !apart;
+  }
+
+  // The next keys or values from `first`. If they need a copy, it is in `room`, with zeros to a whole tile.
+  Matrix fetched(const Matrix &from, Index first, const Matrix &room) const {
+    const Index count = least(KEYS, band.end_key() - first), size = room.columns;
     const Matrix head = from.part(0, from.rows, band.key_head * size, size);
+    if (band.count > FEW && is_whole(head, first)) return head.part(band.key_row(first), KEYS, 0, size);
+    const Matrix to = room.part(0, padded(count, ROWS), 0, size);
     const Index later = least(KEYS, band.end_key() - first - AHEAD), bytes = size * head.at(0).element_bytes();
     for (Index i = 0; i < to.rows; i++) {
       if (band.count <= FEW && i < later)  // so little is done with a key that memory sets the pace
         for (Index j = 0; j < bytes; j += 64) __builtin_prefetch(head.at(band.key_row(first + i + AHEAD)).data + j, 0, 2);
       fill(row_of(to, i), head.at(band.key_row(first + least(i, count - 1))), size, i < count);
     }
+    return to;
   }
 
-  void add_to_keys(const Matrix &terms, Index first, const Matrix &sums) const {
+  // Adds a product to the rows of `sums` for the next keys, if need be by way of `room`.
+  void add_to_keys(const Matrix &left, const Matrix &right, Index first, const Matrix &sums, const Matrix &room) const {
     const Index count = least(KEYS, band.end_key() - first), size = sums.columns;
+    if (is_whole(sums, first)) return multiply(left, right, sums.part(band.key_row(first), KEYS, 0, size), true);
+    multiply(left, right, room);
     for (Index i = 0; i < count; i++) {
       const Run to = sums.at(band.key_row(first + i));
-      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + VEC(row_of(terms, i) + j));
+      for (Index j = 0; j < size; j += LANES) to.store(j, size, to.load(j, size) + VEC(row_of(room, i) + j));
     }
   }
 
@@ -190,7 +204,8 @@ static void forward(const Band &band, float *memory, float scale) {
   Bench bench(band, memory);
   const Index size = band.of.size, value_size = band.of.value_size;
   const Matrix query = bench.turned(bench.gathered(band.of.query, size)), output = bench.zeros(value_size);
-  Matrix key = bench.by_key(size), value = bench.by_key(value_size), weights = bench.across_lanes(KEYS);
+  const Matrix key_room = bench.by_key(size), value_room = bench.by_key(value_size);
+  Matrix weights = bench.across_lanes(KEYS);
   float highest[BAND], sums[BAND] = {};
   for (float &score : highest) score = -__FLT_MAX__;  // finite, or a lane that has seen no key yet would get NaN
   for (Index lane = 0; band.of.sinks.data && lane < band.count; lane++) {  // as a first key, whose value is zero
@@ -199,8 +214,8 @@ static void forward(const Band &band, float *memory, float scale) {
   }
 
   for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
-    bench.fetch(band.of.key, first, key);
-    bench.fetch(band.of.value, first, value);
+    const Matrix key = bench.fetched(band.of.key, first, key_room);
+    const Matrix value = bench.fetched(band.of.value, first, value_room);
     const Index count = weights.rows = key.rows;
     multiply(key, query, weights);
     for (Index lane = 0; lane < bench.lanes; lane += LANES) {
@@ -238,7 +253,7 @@ static void forward_few(const Band &band, float *memory, float scale) {
   Bench bench(band, memory);
   const Attention &of = band.of;
   const Matrix query = bench.gathered(of.query, of.size), output = bench.by_lane(of.value_size);
-  Matrix key = bench.by_key(of.size), value = bench.by_key(of.value_size);
+  const Matrix key_room = bench.by_key(of.size), value_room = bench.by_key(of.value_size);
   memset(output.data, 0, band.count * output.row_step * sizeof(float));
   float highest[FEW], weights[KEYS];
   Vec sums[FEW] = {};
@@ -250,8 +265,7 @@ static void forward_few(const Band &band, float *memory, float scale) {
   }
 
   for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
-    bench.fetch(of.key, first, key);
-    bench.fetch(of.value, first, value);
+    const Matrix key = bench.fetched(of.key, first, key_room), value = bench.fetched(of.value, first, value_room);
     const Index count = key.rows;
     for (Index pair = 0; pair < band.count; pair++) {
       Vec best = splat(highest[pair]);
@@ -296,7 +310,8 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
   const Index size = band.of.size, value_size = band.of.value_size;
   const Matrix query_rows = bench.gathered(band.of.query, size), grad_rows = bench.gathered(of.output, value_size);
   const Matrix query = bench.turned(query_rows), grad = bench.turned(grad_rows), of_query = bench.zeros(size);
-  Matrix key = bench.by_key(size), value = bench.by_key(value_size), terms = bench.by_key(most(size, value_size));
+  const Matrix key_room = bench.by_key(size), value_room = bench.by_key(value_size);
+  const Matrix terms = bench.by_key(most(size, value_size));
   Matrix weights = bench.across_lanes(KEYS), of_scores = bench.across_lanes(KEYS);
   float log_sums[BAND], means[BAND] = {}, ones[BAND];
   for (Index lane = 0; lane < bench.lanes; lane++) {
@@ -311,8 +326,8 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
   }
 
   for (Index first = band.first_key(), end = band.end_key(); first < end; first += KEYS) {
-    bench.fetch(band.of.key, first, key);
-    bench.fetch(band.of.value, first, value);
+    const Matrix key = bench.fetched(band.of.key, first, key_room);
+    const Matrix value = bench.fetched(band.of.value, first, value_room);
     const Index count = weights.rows = of_scores.rows = key.rows;
     multiply(key, query, weights);
     multiply(value, grad, of_scores);
@@ -327,10 +342,8 @@ static void backward(const Band &band, float *memory, float scale, const Gradien
       }
     }
     multiply(key.transposed(), of_scores, of_query, true);
-    multiply(weights, grad_rows, terms);
-    bench.add_to_keys(terms, first, of.value);
-    multiply(of_scores, query_rows, terms);
-    bench.add_to_keys(terms, first, of.key);
+    bench.add_to_keys(weights, grad_rows, first, of.value, terms);
+    bench.add_to_keys(of_scores, query_rows, first, of.key, terms);
   }
   bench.scatter(of_query, ones, of.query);
 }
@@ -339,40 +352,45 @@ extern "C" void attention(const Attention *of, float scale) {
   const Index parts = pieces(FORWARD_TASKS * thread_count(), of->key_heads());
   in_parallel(of->key_heads() * parts, [&](Index task) {
     if (float *memory = Bench::reserve(*of))
-      each_band(*of, task / parts, task % parts, parts, [&](const Band &band) {
+      each_band(*of, task / parts, task % parts, task % parts + 1, parts, [&](const Band &band) {
         // Backward needs the scores rounded as `forward` does.
         (band.count <= FEW && !of->log_sums.data ? forward_few : forward)(band, memory, scale);
       });
   });
 }
 
-// Tasks that share a key head add up its gradients apart, in `partial`, so that every sum has a fixed order. It has
-// room for a key's and a value's gradient for each query head.
+// All key heads' bands are one line of work, which is cut into equal tasks, however few the heads are. Tasks that
+// share a key head add up its gradients apart, so that every sum has a fixed order: task t has row t + h of `partial`
+// for key head h. So `partial` has a row for each task, and one for each further key head.
 extern "C" void attention_backward(const Attention *of, const Gradients *gradients, const Matrix *partial,
                                    float scale) {
   const Index keys = of->key.rows, sizes[] = {of->size, of->value_size}, key_heads = of->key_heads();
+  const Index tasks = partial->rows - key_heads + 1;  // a key head has as many parts, and a task `key_heads` parts
   if (!keys) return;
-  Index parts = 1;  // the fewest that give every thread as many tasks, as far as there is room
-  while (parts < of->group() && key_heads * parts % thread_count()) parts++;
-  auto sums = [&](Index task, Index of_value) {
-    float *data = partial->as<float>() + (task * (sizes[0] + sizes[1]) + of_value * sizes[0]) * keys;
-    return matrix(data, keys, sizes[of_value], sizes[of_value]);
+  auto sums = [&](Index task, Index head, Index of_value) {
+    return matrix(row_of(*partial, task + head) + of_value * sizes[0] * keys, keys, sizes[of_value], sizes[of_value]);
   };
 
-  in_parallel(key_heads * parts, [&](Index task) {
-    const Gradients own = {gradients->output, gradients->query, sums(task, 0), sums(task, 1)};
-    memset(own.key.data, 0, keys * (sizes[0] + sizes[1]) * sizeof(float));
-    if (float *memory = Bench::reserve(*of))
-      each_band(*of, task / parts, task % parts, parts, [&](const Band &band) { backward(band, memory, scale, own); });
+  in_parallel(tasks, [&](Index task) {
+    const Index first = task * key_heads, end = first + key_heads;
+    float *memory = Bench::reserve(*of);
+    for (Index head = first / tasks; memory && head * tasks < end; head++) {
+      const Gradients own = {gradients->output, gradients->query, sums(task, head, 0), sums(task, head, 1)};
+      memset(own.key.data, 0, partial->columns * sizeof(float));
+      each_band(*of, head, first - head * tasks, end - head * tasks, tasks,
+                [&](const Band &band) { backward(band, memory, scale, own); });
+    }
   });
-  in_parallel(pieces(keys, KEYS), [&](Index task) {
+  in_parallel(pieces(keys, KEYS), [&](Index block) {
     for (Index of_value = 0; of_value < 2; of_value++)
-      for (Index head = 0; head < key_heads; head++)
-        for (Index row = task * KEYS; row < least(keys, (task + 1) * KEYS); row++)
+      for (Index head = 0; head < key_heads; head++) {
+        const Index first = head * tasks / key_heads, end = pieces((head + 1) * tasks, key_heads);
+        for (Index row = block * KEYS; row < least(keys, (block + 1) * KEYS); row++)
           for (Index j = 0, size = sizes[of_value]; j < size; j += LANES) {
             Vec sum = {};
-            for (Index part = 0; part < parts; part++) sum += sums(head * parts + part, of_value).at(row).load(j, size);
+            for (Index task = first; task < end; task++) sum += sums(task, head, of_value).at(row).load(j, size);
             (of_value ? gradients->value : gradients->key).at(row, head * size).store(j, size, sum);
           }
+      }
   });
 }

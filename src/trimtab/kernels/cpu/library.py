@@ -10,6 +10,7 @@ import struct
 import subprocess
 import tempfile
 from contextlib import suppress
+from copy import copy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,17 @@ class Library:
             self._functions = ctypes.CDLL(file.name)
         in_torch = ctypes.CDLL(torch._C.__file__)
         self._functions.use_threads(in_torch.torch_parallel_for, in_torch.torch_get_num_threads)
+        self._threads: int | None = None
+
+    def threads(self) -> int:
+        """How many to make working memory for."""
+        return self._threads or torch.get_num_threads()
+
+    def planned_for(self, threads: int | None) -> "Library":
+        """A launcher plans for ranks that have only a share of its threads."""
+        other = copy(self)
+        other._threads = threads
+        return other
 
     def call(self, name: str, *arguments: Any) -> None:
         """A tensor is passed as a Matrix, and a tuple as a struct. A plan's fake tensors only need allocating."""

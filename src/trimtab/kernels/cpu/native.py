@@ -231,9 +231,8 @@ class _Attention(torch.autograd.Function):
         query, key, value, output, log_sums = saved
         of_sinks = sink_gradient(sinks, grad, output, log_sums) if ctx.needs_input_grad[4] else None
         results = [x.new_empty(x.shape) for x in (query, key, value)]
-        partial = key.new_empty(
-            len(key) * query.shape[1] * (key.shape[2] + value.shape[2]), dtype=torch.float32
-        )
+        sums = key.shape[1] + library.threads() - 1, len(key) * (key.shape[2] + value.shape[2])
+        partial = key.new_empty(sums, dtype=torch.float32)
         gradients = tuple(map(as_rows, (grad, *results)))
         library.call("attention_backward", (*map(as_rows, saved), sinks, *layout), gradients, partial, scale)
         return None, *results, of_sinks, None, None

@@ -94,7 +94,7 @@ class _Recur(torch.autograd.Function):
         output = value.new_empty(value.shape)
         final = log_decay.new_empty((1, value.shape[1], key.shape[2], value.shape[2]))
         operands = _operands(*inputs, output, final)
-        library.call("recur", (*operands, *_layout(segments, key, value, keeps=False), delta))
+        library.call("recur", (*operands, *_layout(library, segments, key, value, keeps=False), delta))
         ctx.save_for_backward(*inputs)
         ctx.settings = library, delta, segments
         return output, final
@@ -109,7 +109,7 @@ class _Recur(torch.autograd.Function):
         others.append(None if initial is None else initial.new_zeros(initial.shape))
         library.call(
             "recur_backward",
-            (*_operands(*inputs, None, None), *_layout(segments, key, value, keeps=True), delta),
+            (*_operands(*inputs, None, None), *_layout(library, segments, key, value, keeps=True), delta),
             _operands(*by_head, *others, grad, of_final),
         )
         if heads > key_heads:
@@ -121,7 +121,7 @@ def _operands(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     return tuple(x if x is None else as_rows(x.flatten(0, 2) if x.ndim == 4 else x) for x in tensors)
 
 
-def _layout(segments: Segments, key: Tensor, value: Tensor, keeps: bool) -> tuple[Any, ...]:
+def _layout(library: Library, segments: Segments, key: Tensor, value: Tensor, keeps: bool) -> tuple[Any, ...]:
     """The segments' table, each thread's memory for states as recurrence.cpp pads them, and a state's sizes."""
     counts = segments.chunk_counts(CHUNK)
     columns = segments.starts, segments.lengths, segments.parents, np.cumsum(counts) - counts
@@ -129,7 +129,7 @@ def _layout(segments: Segments, key: Tensor, value: Tensor, keeps: bool) -> tupl
     sizes = key.shape[2], value.shape[2]
     keys, values = (size + -size % 16 for size in sizes)
     rows = len(counts) * keys + keeps * int(counts.sum()) * (keys + CHUNK)
-    threads = min(torch.get_num_threads(), value.shape[1])
+    threads = min(library.threads(), value.shape[1])
     return table, value.new_empty((threads, rows * (values + 16)), dtype=torch.float32), *sizes
 
 
