@@ -23,7 +23,12 @@ from contestants import ALPHA, RANK
 DATA = Path(__file__).parents[1] / "examples/demo/train.jsonl"
 TRIMTAB = [sys.executable, "-m", "trimtab"]
 BATCH = 16
-IMPORTS = "import gc, os; gc.disable(); from transformers import AutoTokenizer, LlamaForCausalLM; os._exit(0)"
+IMPORTS = "import gc, os, sys; gc.disable(); from transformers import AutoTokenizer, LlamaForCausalLM"
+LOADS = "AutoTokenizer.from_pretrained(sys.argv[1]), LlamaForCausalLM.from_pretrained(sys.argv[1], dtype='float32')"
+FLOORS = {  # what no trainer on transformers can go below
+    "Importing torch and transformers' Llama, and nothing else": f"{IMPORTS}; os._exit(0)",
+    "That, and loading the tokenizer and the weights": f"{IMPORTS}; kept = {LOADS}; os._exit(0)",
+}
 
 
 def trl_first_step(model: str, out: str) -> None:
@@ -126,8 +131,9 @@ def main() -> None:
         print(
             f"trimtab {words}: {statistics.median(seconds_of(TRIMTAB + words.split()) for _ in range(5)):.2f} s"
         )
-    imports = statistics.median(seconds_of([sys.executable, "-c", IMPORTS]) for _ in range(options.rounds))
-    print(f"Importing torch and transformers' Llama, and nothing else: {imports:.1f} s")
+    for name, code in FLOORS.items():
+        times = [seconds_of([sys.executable, "-c", code, model]) for _ in range(options.rounds)]
+        print(f"{name}: {statistics.median(times):.1f} s")
 
 
 if __name__ == "__main__":

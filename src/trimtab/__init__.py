@@ -17,7 +17,8 @@ from trimtab.errors import DoesNotFitError, InputError, TrimtabError
 from trimtab.importers.jobs import Job, read_job
 from trimtab.job.paths import check_data_paths, check_model_paths
 from trimtab.results import Plan, TrainResult
-from trimtab.terminal import STARTING, meanwhile, note
+from trimtab.starting import starting
+from trimtab.terminal import note
 
 if TYPE_CHECKING:
     from trimtab.compat.distributed import init_distributed
@@ -72,7 +73,7 @@ def train(
     note(imported.findings if imported else [])
     check_model_paths(config)
     check_data_paths(config)
-    with meanwhile(STARTING):  # that takes seconds, so mistakes are told first
+    with starting():  # that takes seconds, so mistakes are told first
         from trimtab.job.train import run_training
 
     return run_training(config, callback)
@@ -93,7 +94,7 @@ def evaluate(job: Job = None, adapter: str | os.PathLike[str] | None = None, **o
     if adapter is None:  # a run may bring its own model
         check_model_paths(config)
     check_data_paths(config)
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.job.evaluate import evaluate
 
     return evaluate(config, None if adapter is None else os.fspath(adapter))
@@ -109,7 +110,7 @@ def generate(
 
     Under torchrun, all but the first rank get an empty list.
     """
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.job.generate import generated, rows_in
 
     with generated(os.fspath(run_or_model), data, Path(out).expanduser() if out else None, overrides) as file:
@@ -128,7 +129,7 @@ def plan(job: Job = None, hardware: str | None = None, *, compare: bool = False,
     except InputError:
         note(imported.findings if imported else [])
         raise
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.device.cards import parse_hardware
         from trimtab.job.plan import plan_job
 

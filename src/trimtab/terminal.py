@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from rich.cells import cell_len
 
-STARTING = "Loading torch and transformers"
 LOG_SECONDS = 15
 _NOTE = "note: "
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

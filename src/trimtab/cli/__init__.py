@@ -11,7 +11,7 @@ from trimtab.terminal import forgive_encodings, say
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # importing torch and transformers makes a million objects, and no garbage
+    gc.set_threshold(100_000)  # building and tracing a model make many objects, and little garbage
     die_with_torchrun()
     forgive_encodings()
     try:

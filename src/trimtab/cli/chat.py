@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from trimtab.terminal import STARTING, meanwhile, printable, say, typed
+from trimtab.starting import starting
+from trimtab.terminal import meanwhile, printable, say, typed
 
 
 def chat(
@@ -26,7 +27,7 @@ def chat(
     temperature: Annotated[float, typer.Option(min=0, max=100, metavar="T", help="0 is greedy.")] = 0.0,
 ) -> None:
     """Talk to a run, an adapter or a model. End with Ctrl-D."""
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.device import open_device
         from trimtab.export.chat import Chat
         from trimtab.job.quiet import quiet_libraries

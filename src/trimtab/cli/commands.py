@@ -20,7 +20,8 @@ from trimtab.cli.launch import AS_TYPED, launch
 from trimtab.cli.report import report
 from trimtab.errors import DoesNotFitError
 from trimtab.job.plan_view import describe, options_table, remedies
-from trimtab.terminal import STARTING, meanwhile, note, say
+from trimtab.starting import starting
+from trimtab.terminal import meanwhile, note, say
 
 app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -126,7 +127,7 @@ def merge(
     ] = "auto",
 ) -> None:
     """Add a run's adapter to its base, and write a model that plain transformers loads."""
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.export import merge
         from trimtab.job.quiet import quiet_libraries
 

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from trimtab.cli.arguments import Json, Words, job_of, show_answer
 from trimtab.job.paths import check_data_paths, check_model_paths
-from trimtab.terminal import STARTING, meanwhile, note, printable
+from trimtab.starting import starting
+from trimtab.terminal import note, printable
 
 _BAR_WIDTH = 40
 
@@ -22,7 +23,7 @@ def data(
     config = job_of(words)
     check_model_paths(config)
     check_data_paths(config)
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.job.inspect_data import inspect_data
 
     answer, examples = inspect_data(config, show)

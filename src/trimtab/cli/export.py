@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from trimtab.errors import InputError
-from trimtab.terminal import STARTING, meanwhile, note, say
+from trimtab.starting import starting
+from trimtab.terminal import meanwhile, note, say
 
 _FORMATS = ("gguf", "ollama", "vllm")
 
@@ -26,7 +27,7 @@ def export(
         raise InputError(
             f"--format: {form:.80} is not known. Give {', '.join(_FORMATS)}; vllm is for SGLang too."
         )
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.export import serving
         from trimtab.job.quiet import quiet_libraries
 

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from trimtab.config import parse_overrides
-from trimtab.terminal import STARTING, meanwhile, say
+from trimtab.starting import starting
+from trimtab.terminal import say
 
 
 def generate(
@@ -25,7 +26,7 @@ def generate(
 ) -> None:
     """Reply to each row of a file. Running it again goes on after the rows that are done."""
     overrides = parse_overrides(words or [])
-    with meanwhile(STARTING):
+    with starting():
         from trimtab.job.generate import generated
 
     with generated(run_or_model, file, out.expanduser(), overrides) as written:

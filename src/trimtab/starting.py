@@ -1,0 +1,22 @@
+"""The seconds in which a command imports torch and transformers."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from trimtab.terminal import meanwhile
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    """The imports make a million objects and next to no garbage, so looking for it would only add a tenth."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        with meanwhile("Loading torch and transformers"):
+            yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # which leaves them in the oldest generation, unexamined
+        if collects:
+            gc.enable()
