@@ -198,6 +198,11 @@ def test_a_damaged_first_row_of_two_does_not_garble_the_other():
     assert answers(load("a.csv", content, on_error="skip")) == ["Déjà vu à Noël"]
 
 
+def test_a_long_damaged_row_does_not_outweigh_short_ones():
+    content = "text\nà\né\n".encode() + "Déjà vu à Noël, près du théâtre\n".encode("cp1252")
+    assert answers(load("a.csv", content, on_error="skip")) == ["à", "é"]
+
+
 def test_a_wrong_guess_is_shown_and_a_key_settles_it():
     content = "text\nKsiążka leży na stole".encode("cp1250")
     assert 'which gives "Ksi¹¿ka le¿y na stole". If that is garbled' in load("a.csv", content).findings[0]
