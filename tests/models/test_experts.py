@@ -18,7 +18,8 @@ from trimtab.device.collectives import ALONE
 from trimtab.device.cpu import Cpu
 from trimtab.kernels import Kernels, vendor_grouped
 from trimtab.kernels.cuda import load_grouped_mm
-from trimtab.kernels.verify import trusted_kernels, with_fallback
+from trimtab.kernels.dispatch import Dispatcher
+from trimtab.kernels.verify import trusted_kernels
 from trimtab.lora.four_bit import restore_stack
 from trimtab.models.layers import experts as layer
 from trimtab.models.layers.base import Context
@@ -85,7 +86,9 @@ def kernels(request):
     assert not [warning for warning in warnings if "grouped" in warning]
     if request.param == "vendor":
         loaders = vendor_grouped.loaders(load_grouped_mm).items()
-        chosen = Kernels(**{name: with_fallback(load(), getattr(Kernels(), name)) for name, load in loaders})
+        chosen = Kernels(
+            **{name: Dispatcher.unchecked(load, getattr(Kernels(), name)) for name, load in loaders}
+        )
     return Kernels() if request.param == "portable" else chosen
 
 

@@ -83,10 +83,6 @@ def judge_kernels(device: Device, dtype: torch.dtype, unused: Collection[str] = 
     return verdicts
 
 
-def with_fallback(kernel: Kernel, portable: Kernel) -> Kernel:
-    return Dispatcher({"own": kernel, PORTABLE: portable})
-
-
 class _WrongResultError(Exception):
     pass
 
