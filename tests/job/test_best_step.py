@@ -1,6 +1,7 @@
 """output.best, output.patience and the callback, in one go and across kills."""
 
 import os
+import re
 import signal
 import threading
 
@@ -61,6 +62,12 @@ def test_the_first_evaluation_is_of_the_untrained_model(files, tmp_path, capsys)
         f"rows: eval_loss {lines[0]['eval_loss']:.4g} -> {lines[-1]['eval_loss']:.4g}"
         in capsys.readouterr().err
     )
+
+
+def test_the_first_evaluation_is_shown_at_once_though_the_file_gets_it_last(files, tmp_path, capsys):
+    result = trimtab.train(job(*files, tmp_path / "run", data__eval=files[1]))
+    assert re.findall(r"^step (\d)/3 ", capsys.readouterr().err, re.MULTILINE) == [*"01233"]
+    assert [line["step"] for line in result.metrics] == [1, 2, 3, 0, 3]
 
 
 @pytest.mark.sweep

@@ -41,7 +41,7 @@ class Surroundings(Protocol):
     def record(self, record: Record) -> None: ...
 
     def hold(self, record: Record) -> None:
-        """Keep an evaluation's line, to record it with the next evaluation's."""
+        """Show an evaluation's line now, and keep it to record with the next evaluation's."""
 
     def note(self, findings: list[str]) -> None: ...
 

@@ -72,6 +72,7 @@ class ProgressReporter:
         if self.folder:
             self.held.append(record)
             self.folder.hold(self.held)
+            self._show_record(record)
 
     def record(self, record: dict[str, Any]) -> None:
         if not self.metrics:
@@ -79,14 +80,28 @@ class ProgressReporter:
         if "eval_loss" in record and self.held and self.folder:
             held, self.held = self.held, []
             for earlier in held:
-                self.record(earlier)
+                self._write(earlier)
             self.flush()
             self.folder.hold([])
+        self._show_record(record)
+        self._write(record)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        """To all that follow metrics.jsonl line by line."""
+        assert self.metrics
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         self.metrics.write(line := json.dumps(finite).encode() + b"\n")
         self.metrics.flush()
         if self.board:
             self.board.add_record(record)
+        if self.listener and not self._failure:
+            self.doing("running the callback", "slow")
+            try:
+                self.listener.call("tell", json.loads(line))
+            except UserCodeError as error:  # the other ranks must hear of it before any stops
+                self._failure = str(error)
+
+    def _show_record(self, record: dict[str, Any]) -> None:
         step = f"step {record['step']}/{self.total}"
         if "eval_loss" in record:
             figures = {key: each for key, each in record.items() if isinstance(each, float)} | record.get(
@@ -102,12 +117,6 @@ class ProgressReporter:
                 )
         else:
             say(f"{step}  {self._status(record)}")
-        if self.listener and not self._failure:
-            self.doing("running the callback", "slow")
-            try:
-                self.listener.call("tell", json.loads(line))
-            except UserCodeError as error:  # the other ranks must hear of it before any stops
-                self._failure = str(error)
 
     def _status(self, record: dict[str, Any]) -> str:
         self._recent.append((record["tokens"], record["seconds"]))
