@@ -208,3 +208,19 @@ def test_a_reference_that_cannot_be_opened_is_refused_before_a_run_begins(model,
 def test_a_key_that_would_do_nothing_is_refused(settings, message, tmp_path):
     with pytest.raises(trimtab.InputError, match=message):
         trimtab.plan(job("m", "d", tmp_path, **settings))
+
+
+@pytest.mark.parametrize("key", ["batch_size", "batch_tokens"])
+def test_kto_with_one_row_in_each_step_is_refused(key, model, tmp_path):
+    with pytest.raises(trimtab.InputError, match=rf"train\.batch_size=1 leaves none\. Raise train\.{key}\."):
+        ours("kto", model, tmp_path / "run", **{f"train__{key}": 1})
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "steps", "told"),
+    [("kto", 5, 2, True), ("kto", 5, 1, False), ("kto", 6, 2, False), ("dpo", 5, 2, False)],
+)
+def test_a_last_step_of_kto_with_one_row_is_told(name, rows, steps, told, model, tmp_path, capsys):
+    ours(name, model, tmp_path / "run", rows_for(name, rows), train__steps=steps)
+    assert capsys.readouterr().err.count("last step has one row") == told

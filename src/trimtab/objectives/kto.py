@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimtab.batching.order import step_count
+from trimtab.config import Config
 from trimtab.data import IGNORE, Example, Examples
 from trimtab.data.examples import Kind
 from trimtab.objectives.preference import Figures, Preference, Replies, usable
@@ -30,6 +32,17 @@ class Kto(Preference):
         weights = torch.where(signs > 0, settings.desirable_weight, settings.undesirable_weight)
         figures = {"margin": margins.mean(), "kl": margins.new_tensor(baseline)}
         return (weights * (1 - margins.sigmoid())).mean(), figures
+
+
+def lone_row(config: Config, rows: int) -> list[str]:
+    """A finding, if the run comes to a step with one row, which is then `mismatched` with its own reply."""
+    size = config.train.batch_size
+    if config.objective.name != "kto" or rows % size != 1 or step_count(config, rows) <= rows // size:
+        return []
+    return [
+        "An epoch's last step has one row, so KTO's baseline there comes from that row's own reply, and not from "
+        "an unrelated one. Change train.batch_size, or add a row."
+    ]
 
 
 def mismatched(rows: Examples, context: int | None) -> Examples:
