@@ -165,7 +165,10 @@ class _Gather(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class LastLayer:
-    """Of the other rows, the last layer needs only keys and values."""
+    """Of the other rows, the last layer needs only keys and values.
+
+    Both sets have a few rows more where a tensor group could not share them out equally.
+    """
 
     spans: Spans
     queries: Tensor  # each span's rows from its first supervised one

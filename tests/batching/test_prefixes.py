@@ -159,6 +159,9 @@ def test_any_forest_shows_each_target_exactly_its_own_context(rows, ranks, micro
                     sum(pack.spans.key_lengths) - len(pack),
                 )
                 assert not pack.last_layer or size.queries >= len(pack.last_layer.queries)
+            if last := pack.last_layer:
+                for kept in (last.queries.tolist(), last.outputs.tolist()):
+                    assert len(kept) % multiple == 0 and kept == sorted({*kept, *pack.rows.tolist()})
             keys = [
                 token for trunk in pack.spans.ancestors for token in held.get(trunk, [])
             ] + pack.tokens.tolist()

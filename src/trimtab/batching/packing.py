@@ -1,6 +1,6 @@
 """From a rank's micro-batches to the tensors of its passes. All of it runs on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -40,6 +40,15 @@ def padded(tokens: int, multiple: int) -> int:
     return tokens + -tokens % multiple or multiple
 
 
+def lengthened(lengths: Sequence[int], limits: Sequence[int], multiple: int) -> list[int]:
+    """Each within its limit, so that their sum is the next multiple. That of `limits` is one."""
+    missing, longer = -sum(lengths) % multiple, []
+    for length, limit in zip(lengths, limits, strict=True):
+        longer.append(min(length + missing, limit))
+        missing -= longer[-1] - length
+    return longer
+
+
 def context_share(pack: Pack, ranks: int, rank: int, rows: np.ndarray | None = None) -> Pack:
     """What one rank of a context-parallel group runs of the group's pack. `rows` stand for those of a fake one."""
     if ranks == 1:
@@ -61,6 +70,7 @@ def context_share(pack: Pack, ranks: int, rank: int, rows: np.ndarray | None = N
         tokens=cut(pack.tokens),
         positions=cut(pack.positions),
         rows=torch.tensor(rows[here(rows)] - own.start),
+        last_layer=None,  # the exchanges around a mixer are for equal runs of all the tokens
         images=tuple(image for image in images if image.rows.max() >= 0),
         copies=None if pack.copies is None else cut(pack.copies),
         supervised_copies=None if pack.supervised_copies is None else cut(pack.supervised_copies),
@@ -117,7 +127,7 @@ def _pack(
         rows=torch.from_numpy(rows),
         targets=torch.from_numpy(targets),
         weights=torch.from_numpy(np.bincount(origins.triples, own_weights).astype(np.float32)),
-        last_layer=_last_layer(spans, rows) if multiple == 1 else None,
+        last_layer=_last_layer(spans, rows, multiple),
         origins=origins,
         copies=torch.from_numpy(copies),
         supervised_copies=torch.from_numpy(
@@ -126,16 +136,19 @@ def _pack(
     )
 
 
-def _last_layer(spans: Spans, rows: np.ndarray) -> LastLayer | None:
+def _last_layer(spans: Spans, rows: np.ndarray, multiple: int) -> LastLayer | None:
     """Every span keeps a query, so that no tensor is empty and the keys' order stands."""
     ends = list(accumulate(spans.lengths))
     outputs = np.unique(rows) if len(rows) else np.array([ends[-1] - 1])
-    if len(outputs) == ends[-1]:
+    if padded(len(outputs), multiple) == ends[-1]:
         return None
     firsts = np.append(outputs, ends[-1])[np.searchsorted(outputs, [0, *ends[:-1]])].tolist()
-    queries = [range(min(first, end - 1), end) for first, end in zip(firsts, ends, strict=True)]
-    fewer = Spans.of([*map(len, queries)], keys=spans.keys)
-    fewer = replace(fewer, ancestors=spans.ancestors, trunk=spans.trunk)
+    needed = [max(1, end - first) for first, end in zip(firsts, ends, strict=True)]
+    lengths = lengthened(needed, spans.lengths, multiple)
+    queries = [range(end - length, end) for length, end in zip(lengths, ends, strict=True)]
+    fewer = replace(Spans.of(lengths, keys=spans.keys), ancestors=spans.ancestors, trunk=spans.trunk)
+    unread = np.delete(np.arange(ends[-1]), outputs)
+    outputs = np.union1d(outputs, unread[: -len(outputs) % multiple])
     return LastLayer(fewer, torch.from_numpy(rows_of(queries)), torch.from_numpy(outputs))
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 
 from trimtab.batch import Block, LastLayer, Pack, Runs, Spans, Trunk
-from trimtab.batching.packing import padded
+from trimtab.batching.packing import lengthened, padded
 from trimtab.kernels.reference.recurrence import CHUNK
 from trimtab.planner.pack_sizes import PackSize, Step
 from trimtab.segments import EMPTY, Segments
@@ -73,10 +73,11 @@ def _pack(size: PackSize, multiple: int, on_cpu: bool, ancestors: tuple[Trunk, .
     def indices(count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int64)
 
-    last = None
-    if multiple == 1 and (size.supervised < tokens or size.trunk):  # a fork's row has several targets
+    last, outputs = None, padded(min(size.supervised, tokens), multiple)
+    if outputs < tokens or size.trunk:  # a fork's row has several targets
         lengths = [max(1, min(len(run), size.queries - (run.start - held))) for run in own]
-        last = LastLayer(spans(lengths), indices(sum(lengths)), indices(max(1, min(size.supervised, tokens))))
+        lengths = lengthened(lengths, [*map(len, own)], multiple)
+        last = LastLayer(spans(lengths), indices(sum(lengths)), indices(outputs))
     rows, targets, weights = indices(size.supervised), indices(size.supervised), torch.zeros(size.supervised)
     pack = Pack(indices(tokens), indices(tokens), spans([*map(len, own)]), rows, targets, weights, last)
     return replace(pack, copies=torch.zeros(tokens), supervised_copies=torch.zeros(tokens))

@@ -98,7 +98,7 @@ class Seconds:
             repeated += (reached - whole) * own.routed_active / own.active
         linears = products * (1 + reached + trained + repeated) + rest * (1 + 2 * reached + again)
         if (
-            cut.last and size.packs and layout.token_shares == 1
+            cut.last and size.packs and layout.context == 1
         ):  # its last layer does little for unsupervised rows
             linears *= 1 - FEED_FORWARD_SHARE * max(0, 1 - load.supervised / max(load.tokens, 1)) / count
         pairs = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from trimtab.lora.linear import Linear
 from trimtab.lora.projection import project, project_gated
 from trimtab.models.layers.base import Context, LayerType
 from trimtab.models.layers.norm import RmsNorm
-from trimtab.models.layers.parts import placed, shifted, summed
+from trimtab.models.layers.parts import placed, shifted, summed, taken
 from trimtab.region import Region, share
 
 Tables = tuple[Tensor, Tensor]  # cos and sin, as (1, tokens, size)
@@ -92,9 +93,14 @@ class AttentionBase(nn.Module):
         return [self._modules[name] for name in names if name in self._modules]
 
     def asking(self, rows: Tensor) -> Tensor:
-        """The rows whose queries matter."""
+        """Of the whole tensor group's rows, those whose queries matter."""
         last = self.context.last
         return rows.index_select(0, last.queries) if last else rows
+
+    def asking_share(self, rows: Tensor) -> Tensor:
+        """This rank's share of those, from its share of the tokens."""
+        last = self.context.last
+        return taken(rows, last.queries, self.group) if last else rows
 
     def rotated(self, x: Tensor, tables: Tables | None, is_query: bool = False) -> Tensor:
         """Turns as many of each head's first elements as the tables cover."""
@@ -138,7 +144,7 @@ class AttentionBase(nn.Module):
         else:
             term = project_gated(mixed.flatten(1), gate, _gated, operands, self.kernels)
         output, last = summed(term, self.output, self.group), self.context.last
-        return (placed(output, last.queries, rows) if last else output).unsqueeze(0), None
+        return (placed(output, last.queries, rows, self.group) if last else output).unsqueeze(0), None
 
 
 class Attention(AttentionBase):
@@ -197,12 +203,13 @@ class Attention(AttentionBase):
     def projected(self, rows: Tensor) -> Sequence[Tensor]:
         """The outputs of `for_queries`, then of `for_keys`, as (tokens, this rank's columns)."""
         asks, answers = ([each.operands() for each in side] for side in (self.for_queries, self.for_keys))
+        through = partial(project, kernels=self.kernels, group=self.group)
         if not asks:  # one matrix has all three
-            query, key, value = project(rows, answers, self.kernels, self.group)[0].split(self.widths, dim=1)
+            query, key, value = through(rows, answers)[0].split(self.widths, dim=1)
             return self.asking(query), key, value
         if self.context.last and answers:
-            return *project(self.asking(rows), asks, self.kernels), *project(rows, answers, self.kernels)
-        return project(self.asking(rows), asks + answers, self.kernels, self.group)
+            return *through(self.asking_share(rows), asks), *through(rows, answers)
+        return through(self.asking_share(rows), asks + answers)
 
     def kv_heads(self, part: Tensor) -> Tensor:
         """The key or value heads that this rank's queries need, from its columns of them."""

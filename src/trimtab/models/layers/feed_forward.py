@@ -13,7 +13,7 @@ from transformers.activations import SiLUActivation
 from trimtab.lora.linear import Linear
 from trimtab.lora.projection import project, project_gated
 from trimtab.models.layers.base import Context, LayerType
-from trimtab.models.layers.parts import placed, shifted, summed
+from trimtab.models.layers.parts import placed, shifted, summed, taken
 from trimtab.region import share
 
 TILE_ELEMENTS = 2**27  # of the feed-forward's widest activation; more tokens than that run in several tiles
@@ -77,8 +77,8 @@ class FeedForward(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         every, last = hidden_states.squeeze(0), self.context.last
-        output = self.on_rows(every.index_select(0, last.outputs) if last else every)
-        return (placed(output, last.outputs, every) if last else output).unsqueeze(0)
+        output = self.on_rows(taken(every, last.outputs, self.group) if last else every)
+        return (placed(output, last.outputs, every, self.group) if last else output).unsqueeze(0)
 
     def on_rows(self, rows: Tensor) -> Tensor:
         """For (tokens, width), with no row left out."""

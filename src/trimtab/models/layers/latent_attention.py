@@ -43,7 +43,7 @@ class LatentAttention(AttentionBase):
 
     def forward(self, hidden_states: Tensor, position_embeddings: Tables, **_: Any) -> tuple[Tensor, None]:
         rows = hidden_states.squeeze(0)
-        query = self._queries(self.asking(rows), position_embeddings)
+        query = self._queries(self.asking_share(rows), position_embeddings)
         key, value = self.context.all_keys(
             self, *self._keys_and_values(rows, position_embeddings), self.heads
         )

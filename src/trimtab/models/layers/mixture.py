@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from trimtab.models.layers import experts
 from trimtab.models.layers.base import Context, LayerType
 from trimtab.models.layers.feed_forward import FeedForward
-from trimtab.models.layers.parts import placed
+from trimtab.models.layers.parts import placed, taken
 from trimtab.region import share
 
 
@@ -37,8 +37,9 @@ class RoutedExperts(experts.Experts):
             run = partial(checkpoint, run, use_reentrant=False)
         if context.last is None:
             return run(rows, chosen, weights)
-        needed = context.last.outputs
-        return placed(run(*(each.index_select(0, needed) for each in (rows, chosen, weights))), needed, rows)
+        take = partial(taken, places=context.last.outputs, group=self.group)
+        output = run(take(rows), take(chosen.float()).long(), take(weights))  # not every chip sums int64
+        return placed(output, context.last.outputs, rows, self.group)
 
     def _with_peers(self, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """Every rank sees the whole group's tokens and adds its experts' terms, so no size depends on the routing.

@@ -78,7 +78,7 @@ class Recurrent(nn.Module):
         """The output projection of `activate(gate, mixed)`, whose rows are the needed ones."""
         term = project_gated(gate, mixed, activate, self.out_proj.operands(with_bias=False), self.kernels)
         output, last = summed(term, self.out_proj, self.group), self.context.last
-        return (placed(output, last.outputs, hidden_states[0]) if last else output).unsqueeze(0)
+        return (placed(output, last.outputs, hidden_states[0], self.group) if last else output).unsqueeze(0)
 
 
 def convolved(conv: Any, x: Tensor, activation: str | None, context: Context) -> Tensor:
