@@ -8,6 +8,7 @@ from tests.batching.test_prefixes import ROWS, distinct, train
 from tiny import QUIRKS, write_model
 
 from trimtab.config import ModelConfig
+from trimtab.errors import InputError
 from trimtab.models.families import FAMILIES
 from trimtab.models.layers import routed_experts
 from trimtab.models.spec import ModelSpec
@@ -48,6 +49,10 @@ def test_trees_with_trunks(family, layout, method, tmp_path):
         adapter = write_adapter(tmp_path / "start", model, target_modules=linears)
     degrees = {f"parallel__{key}": value for key, value in LAYOUTS[layout].items()}
     recompute = "full" if (method == "lora") == (layout == "one") else "none"
+    if family == "gemma3n_text" and layout == "tensor":
+        with pytest.raises(InputError, match="tensor parallelism is not proven"):
+            train(model, tmp_path, adapter, **degrees)
+        return
     result = train(model, tmp_path, adapter, train__micro_tokens=24, train__recompute=recompute, **degrees)
     if layout in ("one", "pipeline"):
         computed = [line["computed_tokens"] for line in result.metrics if "loss" in line]
