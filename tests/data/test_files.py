@@ -198,9 +198,26 @@ def test_a_damaged_first_row_of_two_does_not_garble_the_other():
     assert answers(load("a.csv", content, on_error="skip")) == ["Déjà vu à Noël"]
 
 
-def test_a_long_damaged_row_does_not_outweigh_short_ones():
-    content = "text\nà\né\n".encode() + "Déjà vu à Noël, près du théâtre\n".encode("cp1252")
-    assert answers(load("a.csv", content, on_error="skip")) == ["à", "é"]
+@pytest.mark.parametrize(
+    "content",
+    ["Déjà vu à Noël. ".encode() * 9 + b"\x92", b"\n".join(["中国的首都是北京".encode()[:-1]] * 3)],
+    ids=["a stray byte", "cells cut inside a character"],
+)
+def test_utf8_with_damage_in_every_row_is_not_taken_for_another_encoding(content):
+    with pytest.raises(InputError, match="line 2: the text is not UTF-8"):
+        load("a.csv", b"text\n" + content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "row"),
+    [
+        ("gb18030", {"实体": "a", "目录": "b", "状态": "c", "text": "中国的首都是北京。"}),
+        ("cp1252", {"currency": "€", "text": "A café in town"}),
+    ],
+)
+def test_short_keys_and_labels_do_not_decide_the_encoding(encoding, row):
+    content = (json.dumps(row, ensure_ascii=False) + "\n").encode(encoding)
+    assert answers(load("a.jsonl", content * 2)) == [row["text"]] * 2
 
 
 def test_a_wrong_guess_is_shown_and_a_key_settles_it():

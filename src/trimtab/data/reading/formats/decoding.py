@@ -4,10 +4,9 @@ import codecs
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import filterfalse, islice
+from itertools import islice
 from typing import TextIO
 
 from trimtab.charsets import encoding_of
@@ -16,9 +15,9 @@ from trimtab.data.reading.records import MAX_ROW_CHARACTERS, OpenFile
 from trimtab.errors import InputError
 
 _BLOCK = 2**20
-_CELL = re.compile(rb'[^"\r\n]+')
-_CELLS_ASKED = 100
-_FIRST_WIDE_WORD = re.compile(r"(?:\b\w.{0,9})?[^\0-\x7f].*")
+# From just before a byte beyond ASCII to the end of its cell. No separator is part of a longer character.
+_PHRASE = re.compile(rb'(?:\b\w.{0,9})?[\x80-\xff][^",\r\n]*[",\r\n]?')
+_PHRASES_ASKED = 100
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of bytes outside the encoding
 _BINARY = {
     b"PK\x03\x04": "a zip archive or a workbook",
@@ -55,18 +54,18 @@ def lines(text: TextIO) -> Iterator[str]:
 
 
 def _guessed(file: OpenFile) -> str:
-    """What chardet says of most of the first cells beyond ASCII. Asked of them all at once, it would let one damaged
-    row garble the others."""
+    """By the first phrases that are not ASCII, however far in."""
     file.stream.seek(0)
-    pieces = filterfalse(bytes.isascii, iter(partial(file.stream.readline, MAX_ROW_CHARACTERS), b""))
-    cells = (match[0] for piece in pieces for match in _CELL.finditer(piece))
-    asked = list(islice(filterfalse(bytes.isascii, cells), _CELLS_ASKED))
-    votes = Counter({"utf-8": 0})  # the first wins a tie
-    votes.update(map(encoding_of, asked))
-    if (encoding := max(votes, key=votes.__getitem__)) != "utf-8":  # data is trained on unseen
-        start = "".join(_FIRST_WIDE_WORD.findall(asked[0].decode(encoding, "replace")))
+    pieces = iter(partial(file.stream.readline, MAX_ROW_CHARACTERS), b"")
+    found = (match[0] for piece in pieces if not piece.isascii() for match in _PHRASE.finditer(piece))
+    sample = b"\n".join(islice(found, _PHRASES_ASKED))
+    wide = re.sub(r"[\0-\x7f]+", "", sample.decode(errors="surrogateescape"))
+    if 2 * len(_UNDECODED.findall(wide)) <= len(wide):  # the damaged rows of a UTF-8 file are bad rows
+        return "utf-8"
+    if (encoding := encoding_of(sample)) != "utf-8":  # data is trained on unseen
+        start = shown(sample.decode(encoding, "replace").splitlines()[0].rstrip('",'))
         file.notes.append(
-            f"it is not UTF-8, so it was read as {encoding}, which gives {shown(start)}. "
+            f"it is not UTF-8, so it was read as {encoding}, which gives {start}. "
             "If that is garbled, set data.encoding"
         )
     return encoding
