@@ -16,7 +16,8 @@ def starting() -> Iterator[None]:
         with meanwhile("Loading torch and transformers"):
             yield
     finally:
-        gc.freeze()
-        gc.unfreeze()  # which leaves them in the oldest generation, unexamined
+        if not gc.get_freeze_count():  # what a launcher has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()  # which leaves them in the oldest generation, unexamined
         if collects:
             gc.enable()
