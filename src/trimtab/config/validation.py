@@ -146,10 +146,6 @@ def _contradictions(config: Config) -> list[str]:
         f"objective.name={objective.name} needs to know where a reply starts. Remove data.train_on=all.": (
             objective.rows != "examples" and config.data.train_on == "all"
         ),
-        "objective.name=kto takes its baseline from the replies of a step's other rows, and train.batch_size=1 "
-        f"leaves none. Raise train.{'batch_tokens' if config.train.batch_tokens else 'batch_size'}.": (
-            objective.name == "kto" and config.train.batch_size == 1
-        ),
         "objective.name=distill needs objective.teacher: a model or a run's folder.": (
             objective.name == "distill" and not objective.teacher
         ),

@@ -11,6 +11,7 @@ from trimtab.batching.order import step_count
 from trimtab.config import Config
 from trimtab.data import IGNORE, Example, Examples
 from trimtab.data.examples import Kind
+from trimtab.errors import InputError
 from trimtab.objectives.preference import Figures, Preference, Replies, usable
 
 
@@ -35,8 +36,16 @@ class Kto(Preference):
 
 
 def lone_row(config: Config, rows: int) -> list[str]:
-    """A finding, if the run comes to a step with one row, which is then `mismatched` with its own reply."""
+    """A finding, if the run comes to a step with one row, which is then `mismatched` with its own reply.
+
+    A run with no other steps is refused.
+    """
     size = config.train.batch_size
+    if config.objective.name == "kto" and size == 1:
+        raise InputError(
+            "objective.name=kto takes its baseline from the replies of a step's other rows, and train.batch_size=1 "
+            f"leaves none. Raise train.{'batch_tokens' if config.train.batch_tokens else 'batch_size'}."
+        )
     if config.objective.name != "kto" or rows % size != 1 or step_count(config, rows) <= rows // size:
         return []
     return [
