@@ -112,7 +112,7 @@ def test_any_replies_are_found_exactly(template):
     tokenizer = build_tokenizer(template)
     encoder = Encoder(tokenizer, "assistant", 131)
     words = st.sampled_from(
-        ["a", " ", "\t", "b\n", "user", "<|im_end|>", "<|eot|>", "Zq7m0Z", "Stencil1Text"]
+        ["a", " ", "\t", "b\n", "user", "<|im_end|>", "<|eot|>", "Zq7m0Z", "Placeholder1Text"]
     )
     texts = st.lists(words, max_size=4).map("".join)
 

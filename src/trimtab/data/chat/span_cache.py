@@ -16,10 +16,10 @@ from trimtab.data.chat.template import Template
 from trimtab.data.chat.turns import Rendered, render_turns, supervised_messages
 from trimtab.data.problems import BadRow
 
-_MOST_STENCILS, _MOST_MESSAGES = 256, 32
+_MOST_PATTERNS, _MOST_MESSAGES = 256, 32
 _TEXTS = ("content", "reasoning_content")
 _BARE_KEYS = {"role", "weight", *_TEXTS}
-_PLACEHOLDER = re.compile(r"Stencil(\d+)Text")
+_PLACEHOLDER = re.compile(r"Placeholder(\d+)Text")
 
 
 class _Form:
@@ -42,7 +42,7 @@ class _Form:
 
 
 @dataclass(frozen=True)
-class _Stencil:
+class _Pattern:
     args: dict[str, Any]
     whole: _Form
     examples: list[tuple[Rendered, _Form]]
@@ -52,27 +52,27 @@ class _Stencil:
 class SpanCache:
     def __init__(self, template: Template, train_on: str) -> None:
         self._template, self._train_on = template, train_on
-        self._known: dict[tuple[Any, ...], _Stencil | None] = {}
+        self._known: dict[tuple[Any, ...], _Pattern | None] = {}
 
     def render(self, chat: Chat) -> tuple[list[Rendered], set[str]]:
         """What `render_turns` gives."""
-        if not chat.tools and all(map(_is_bare, chat.messages)) and (stencil := self._stencil(chat)):
+        if not chat.tools and all(map(_is_bare, chat.messages)) and (pattern := self._pattern(chat)):
             texts = [message[key] for message in chat.messages for key in _TEXTS if key in message]
-            if self._template.render(chat.messages, **stencil.args) == stencil.whole.filled(texts)[0]:
-                return [_filled(*each, texts) for each in stencil.examples], stencil.notes.copy()
+            if self._template.render(chat.messages, **pattern.args) == pattern.whole.filled(texts)[0]:
+                return [_filled(*each, texts) for each in pattern.examples], pattern.notes.copy()
         return render_turns(self._template, chat, self._train_on)
 
-    def _stencil(self, chat: Chat) -> _Stencil | None:
+    def _pattern(self, chat: Chat) -> _Pattern | None:
         if len(chat.messages) > _MOST_MESSAGES:
             return None
         turns = ((each["role"], each.get("weight"), "reasoning_content" in each) for each in chat.messages)
         key = chat.prompt_messages, repr(chat.args), *turns
-        if key not in self._known and len(self._known) < _MOST_STENCILS:
+        if key not in self._known and len(self._known) < _MOST_PATTERNS:
             self._known[key] = self._make(chat)
         return self._known.get(key)
 
-    def _make(self, chat: Chat) -> _Stencil | None:
-        placeholders = (f"Stencil{number}Text" for number in range(len(_TEXTS) * _MOST_MESSAGES))
+    def _make(self, chat: Chat) -> _Pattern | None:
+        placeholders = (f"Placeholder{number}Text" for number in range(len(_TEXTS) * _MOST_MESSAGES))
         messages = [
             each | {key: next(placeholders) for key in _TEXTS if key in each} for each in chat.messages
         ]
@@ -86,7 +86,7 @@ class SpanCache:
         if _PLACEHOLDER.search(f"{self._template.system}{self._template.args}{args}"):
             return None
         forms = [_Form(each.text, [each.seam, *sum(each.spans or (), ())]) for each in examples]
-        return _Stencil(args, _Form(whole, []), list(zip(examples, forms, strict=True)), notes)
+        return _Pattern(args, _Form(whole, []), list(zip(examples, forms, strict=True)), notes)
 
 
 def _filled(example: Rendered, form: _Form, texts: list[str]) -> Rendered:
