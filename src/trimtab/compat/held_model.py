@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from trimtab import durable
 from trimtab.checkpoint.manifest import checksum
 from trimtab.checkpoint.reader import WeightFiles
 from trimtab.config import Config, updated
@@ -218,7 +219,9 @@ def _kept(config: Config, kind: str, write: Callable[[Path], Any]) -> str:
             write(draft)
             sums = sorted(checksum(file) for file in draft.rglob("*") if file.is_file())
             folder = run / f"{kind}-{hashlib.sha256(''.join(sums).encode()).hexdigest()[:8]}"
-            return str(folder if folder.exists() else draft.rename(folder))
+            if not folder.exists():
+                durable.commit(draft, folder, displace=False)
+            return str(folder)
     except OSError as error:
         raise InputError(
             f"output_dir: cannot write in {run}: {error.strerror}. Correct that, or choose another."
