@@ -49,8 +49,8 @@ def test_trees_with_trunks(family, layout, method, tmp_path):
         adapter = write_adapter(tmp_path / "start", model, target_modules=linears)
     degrees = {f"parallel__{key}": value for key, value in LAYOUTS[layout].items()}
     recompute = "full" if (method == "lora") == (layout == "one") else "none"
-    if family == "gemma3n_text" and layout == "tensor":
-        with pytest.raises(InputError, match="tensor parallelism is not proven"):
+    if family == "gemma3n_text" and layout in ("tensor", "pipeline"):
+        with pytest.raises(InputError, match=f"{layout} parallelism is not proven"):
             train(model, tmp_path, adapter, **degrees)
         return
     result = train(model, tmp_path, adapter, train__micro_tokens=24, train__recompute=recompute, **degrees)
