@@ -80,20 +80,23 @@ class ProgressReporter:
         if "eval_loss" in record and self.held and self.folder:
             held, self.held = self.held, []
             for earlier in held:
-                self._write(earlier)
+                self._tell(self._write(earlier))
             self.flush()
             self.folder.hold([])
+        line = self._write(record)  # so that whoever sees a step finds it in the file
         self._show_record(record)
-        self._write(record)
+        self._tell(line)
 
-    def _write(self, record: dict[str, Any]) -> None:
-        """To all that follow metrics.jsonl line by line."""
+    def _write(self, record: dict[str, Any]) -> bytes:
         assert self.metrics
         finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         self.metrics.write(line := json.dumps(finite).encode() + b"\n")
         self.metrics.flush()
         if self.board:
             self.board.add_record(record)
+        return line
+
+    def _tell(self, line: bytes) -> None:
         if self.listener and not self._failure:
             self.doing("running the callback", "slow")
             try:
