@@ -6,9 +6,8 @@ import pytest
 import torch
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
-from trimtab.config import load_config
 from trimtab.config.schedules import learning_rate
-from trimtab.importers.jobs import Flags
+from trimtab.importers.jobs import Flags, read_job
 
 BATCH = 4
 WARMUPS = {"fraction": (0.0, 0.01, 0.33), "iters": (1, 6)}
@@ -26,7 +25,7 @@ def test_rates(style, unit):
         words += f" --lr-decay-iters {decay}" * bool(decay)
         if style == "inverse-square-root" and warmup_examples < 1:
             continue  # refused: the rate would then depend on the batch size
-        optim = load_config(Flags(words.split()), needs_data=False).optim
+        optim = read_job(Flags(words.split()), {"model.path": "none"}, optional=["data.path"])[0].optim
 
         optimizer = torch.optim.AdamW([torch.zeros(1)])
         scheduler = OptimizerParamScheduler(
